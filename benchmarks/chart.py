@@ -9,7 +9,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from mamba3_plugins.files import atomic_file
+from mamba3_files import atomic_file
 
 LEFT, WIDTH, TOP, LINE = 270, 420, 34, 22
 

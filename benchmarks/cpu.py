@@ -27,10 +27,10 @@ from benchmarks import sizes
 from benchmarks.rows import Work
 from benchmarks.rows import checked as checked_tensors
 from mamba3_export import export
-from mamba3_export.builder import Builder
-from mamba3_export.scan import FLOAT
+from mamba3_export.onnx.builder import Builder
+from mamba3_export.onnx.scan import FLOAT
+from mamba3_files import atomic_file
 from mamba3_model import Mamba3LM
-from mamba3_plugins.files import atomic_file
 from mamba3_runtime import Runtime
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tiny-lm" / "checkpoint"

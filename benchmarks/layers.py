@@ -10,13 +10,14 @@ from torch import Tensor
 
 from benchmarks import peer, timing
 from benchmarks.rows import Row, Work, checked
-from mamba3_model import LayerState, gpu
-from mamba3_model.reference import scan_chunked
-from mamba3_model.ring_pool import RingPool, zero_parts
-from mamba3_model.scan import scan
-from mamba3_plugins import routes
+from mamba3_model import LayerState
+from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_model.ops.scan import scan
 from mamba3_plugins.pools import RingLayout
-from mamba3_plugins.shape import ITEM_BYTES, LayerShape
+from mamba3_plugins.scan import routes
+from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 
 SISO = LayerShape(heads=64, head_dim=64, state_size=128, angles=32)
 MIMO = replace(SISO, rank=4, is_mimo=True)

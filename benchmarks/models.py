@@ -16,7 +16,8 @@ from benchmarks import finetune, peer, sizes, timing
 from benchmarks.layers import state_bytes
 from benchmarks.rows import PLAIN_MARGIN, Row, Work, checked, distance
 from mamba3_finetune import NextTokenLoss
-from mamba3_model import Mamba3LM, gpu
+from mamba3_model import Mamba3LM
+from mamba3_model.ops import gpu
 
 DECODED = 12  # tokens before a decode row is checked, so that every head has written its state
 

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba3_model import LayerState, Mamba3LM
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.scan.shape import LayerShape
 
 # Warps, stages, register cap and chunk that upstream's own autotuning picks on an H200.
 WINNERS = {

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import torch
 
-from mamba3_export.subject import LanguageModel
-from mamba3_export.weights import write_tensors
+from mamba3_export.onnx.weights import write_tensors
+from mamba3_export.trace.exportable import LanguageModel
 from mamba3_model import Mamba3Config, Mamba3LM
 from mamba3_runtime import Runtime
-from mamba3_runtime.bundle import WEIGHTS, write_manifest
+from mamba3_runtime.bundle.manifest import WEIGHTS, write_manifest
 
 VOCAB_SIZE = 128256
 # d_model, layers, d_intermediate

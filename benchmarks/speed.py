@@ -16,7 +16,7 @@ import torch
 
 from benchmarks import layers, models, peer, timing
 from benchmarks.rows import Row, Work
-from mamba3_plugins.files import atomic_file
+from mamba3_files import atomic_file
 
 INFERENCE = {"siso-187m": [(1, 1)], "siso-1.5b": [(1, 1), (128, 1), (8, 2048)], "mimo-1.5b": [(128, 1)]}
 

@@ -13,8 +13,9 @@ import torch.nn.functional as F
 from benchmarks.layers import SISO
 from benchmarks.rows import distance
 from benchmarks.sizes import runtime_of
-from mamba3_model import Mamba3LM, gpu
-from mamba3_model.ring_pool import RingPool, zero_parts
+from mamba3_model import Mamba3LM
+from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.ops import gpu
 from mamba3_plugins.pools import RingLayout
 
 ROOT = Path(__file__).parent.parent

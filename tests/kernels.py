@@ -5,11 +5,12 @@ import math
 import pytest
 import torch
 
-from mamba3_model import LayerState, gpu
-from mamba3_model.reference import scan_chunked
-from mamba3_model.scan import scan
-from mamba3_plugins import qualify, routes
-from mamba3_plugins.shape import STATE_PARTS
+from mamba3_model import LayerState
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan import qualify, routes
+from mamba3_plugins.scan.shape import STATE_PARTS
 from tests.support import error
 from tests.twin import GUARD, Twin
 

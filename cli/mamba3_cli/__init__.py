@@ -1,5 +1,5 @@
 """The `mamba3` command."""
 
-from .app import main
+from mamba3_cli.app import main
 
 __all__ = ["main"]

@@ -1,3 +1,3 @@
-from . import main
+from mamba3_cli import main
 
 main()

@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from . import bench, build, doctor, eval, export, finetune, generate, serve, triton, verify
+from mamba3_cli import bench, build, doctor, eval, export, finetune, generate, serve, triton, verify
 
 # The extra that installs each optional module.
 _EXTRAS = {"torch": "export", "onnx": "export", "onnx_ir": "export", "onnxscript": "export"}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from .export import logging_to_stderr
+from mamba3_cli.export import logging_to_stderr
 
 
 def command(

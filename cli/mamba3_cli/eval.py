@@ -34,7 +34,8 @@ def command(
     """Print a language model's mean loss on some data, in nats a token, as JSON."""
     arguments = dict(locals())  # named as `evaluate` names them
 
-    from mamba3_finetune import evaluate, ranks
+    from mamba3_finetune import evaluate
+    from mamba3_finetune.run import ranks
 
     result = evaluate(**arguments)
     if ranks.local_rank() == 0:

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from .eval import AActivation, BatchSize, Context, Data, Device, Length, Precision, TokenizerName
+from mamba3_cli.eval import AActivation, BatchSize, Context, Data, Device, Length, Precision, TokenizerName
 
 
 def command(
@@ -52,7 +52,8 @@ def command(
     arguments["eval_data"] = eval_data or ()
     arguments["lora_targets"] = None if lora_targets is None else lora_targets.replace(",", " ").split()
 
-    from mamba3_finetune import finetune, ranks
+    from mamba3_finetune import finetune
+    from mamba3_finetune.run import ranks
 
     finetune(**arguments)
     if ranks.local_rank() == 0:

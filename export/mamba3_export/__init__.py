@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .engine import build
-from .plan import BuildError
-from .triton_repository import export_triton
-from .verification import Verdict, verify
+from mamba3_export.checks.verification import Verdict, verify
+from mamba3_export.tensorrt.engine import build
+from mamba3_export.tensorrt.plan import BuildError
+from mamba3_export.triton_repository import export_triton
 
 if TYPE_CHECKING:
-    from .exporter import export, export_checkpoint
+    from mamba3_export.exporter import export, export_checkpoint
 
 __all__ = [
     "BuildError",
@@ -28,7 +28,7 @@ class ExportError(RuntimeError):
 
 def __getattr__(name: str) -> Any:
     if name in ("export", "export_checkpoint"):  # they need torch, which a deployment may not have
-        from . import exporter
+        from mamba3_export import exporter
 
         return getattr(exporter, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

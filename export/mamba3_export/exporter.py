@@ -12,18 +12,17 @@ from typing import Any
 
 from torch import nn
 
+from mamba3_export.checks.graphs import check_graph, make_trial, write_expected
+from mamba3_export.onnx.graphs import RECIPES, write_graph
+from mamba3_export.onnx.weights import references, write_tensors
+from mamba3_export.trace.exportable import DTYPES, AnyModule, LanguageModel, Subject
+from mamba3_export.trace.tracer import trace
+from mamba3_files import atomic_folder, read_json
 from mamba3_model import Mamba3, Mamba3LM
-from mamba3_model.adapters import merge_adapter
-from mamba3_plugins.files import atomic_folder, read_json
+from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_runtime.backends.pytorch.survey import plain_torch
-from mamba3_runtime.bundle import ENGINE, ENGINE_RECORD, EXPECTED, MANIFEST, WEIGHTS, write_manifest
-from mamba3_runtime.tokenizer import Tokenizer, find_tokenizer
-
-from .check import check_graph, make_trial, write_expected
-from .graphs import RECIPES, write_graph
-from .subject import DTYPES, AnyModule, LanguageModel, Subject
-from .trace import trace
-from .weights import references, write_tensors
+from mamba3_runtime.bundle.manifest import ENGINE, ENGINE_RECORD, EXPECTED, MANIFEST, WEIGHTS, write_manifest
+from mamba3_runtime.text.tokenizer import Tokenizer, find_tokenizer
 
 StrPath = str | os.PathLike[str]
 _log = logging.getLogger("mamba3_export")

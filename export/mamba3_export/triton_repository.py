@@ -10,8 +10,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mamba3_plugins.files import atomic_folder
-from mamba3_runtime.bundle import GRAPH, LANGUAGE_MODEL, WEIGHTS, Bundle, Manifest, TensorSpec
+from mamba3_files import atomic_folder
+from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, WEIGHTS, Bundle, Manifest, TensorSpec
 
 CONFIG = "config.pbtxt"
 _MARK = "# Written by mamba3-runtime, format version 1.\n"

@@ -1,16 +1,15 @@
 """Finetuning on the device that serves: the trainer, its loss scaler and clipper, LoRA, and data."""
 
-from mamba3_model.adapters import merge_adapter
-
-from .adamw import Schedule
-from .batches import Batch
-from .clipping import GradientClipper, Region, dt_region
-from .language import evaluate, finetune
-from .loop import fit
-from .lora import add_lora, merge_lora, save_adapter
-from .loss import NextTokenLoss
-from .scaler import LossScaler
-from .trainer import Trainer
+from mamba3_finetune.data.batches import Batch
+from mamba3_finetune.language.commands import evaluate, finetune
+from mamba3_finetune.language.loss import NextTokenLoss
+from mamba3_finetune.lora import add_lora, merge_lora, save_adapter
+from mamba3_finetune.optim.adamw import Schedule
+from mamba3_finetune.optim.clipping import GradientClipper, Region, dt_region
+from mamba3_finetune.optim.scaler import LossScaler
+from mamba3_finetune.run.loop import fit
+from mamba3_finetune.run.trainer import Trainer
+from mamba3_model.checkpoint.adapters import merge_adapter
 
 __all__ = [
     "Batch",

@@ -10,10 +10,9 @@ import torch
 import torch.utils.deterministic
 from torch import Tensor
 
-from mamba3_model import gpu
-from mamba3_plugins.launch import Plan
-
-from . import ranks
+from mamba3_finetune.run import ranks
+from mamba3_model.ops import gpu
+from mamba3_plugins.cuda.launch import Plan
 
 DTYPES = {name: dtype for dtype, name in gpu.DTYPES.items()}
 

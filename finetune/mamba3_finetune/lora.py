@@ -10,11 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba3_model import Mamba3LM, adapters
-from mamba3_model.checkpoint import write_tensors
-from mamba3_plugins.files import atomic_folder
-
-from .limits import check_number, check_whole
+from mamba3_files import atomic_folder
+from mamba3_finetune.limits import check_number, check_whole
+from mamba3_model import Mamba3LM
+from mamba3_model.checkpoint import adapters
+from mamba3_model.checkpoint.files import write_tensors
 
 TARGETS = ("in_proj", "out_proj", "fc1", "fc2")
 

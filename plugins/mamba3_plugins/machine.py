@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from mamba3_plugins import cache, compiler, driver
-from mamba3_plugins.launch import Target
-from mamba3_plugins.routes import MIN_ARCH
+from mamba3_plugins.cuda import cache, compiler, driver
+from mamba3_plugins.cuda.launch import Target
+from mamba3_plugins.scan.routes import MIN_ARCH
 
 
 def _gpus() -> list[tuple[str, Target]]:

@@ -1,14 +1,19 @@
 """Run a bundle as many independent streams, on whichever back end this machine has."""
 
-from mamba3_plugins.arrays import DeviceArray
-
-from .bundle import BundleError
-from .errors import BackendUnavailableError, NonFiniteError, PoolFullError, SnapshotError, StreamError
-from .generation import generate
-from .runtime import Runtime, Stream
-from .sampling import Sampler
-from .scheduling import OverloadedError, Scheduler, Session
-from .tokenizer import load_tokenizer
+from mamba3_plugins.cuda.arrays import DeviceArray
+from mamba3_runtime.bundle.manifest import BundleError
+from mamba3_runtime.errors import (
+    BackendUnavailableError,
+    NonFiniteError,
+    PoolFullError,
+    SnapshotError,
+    StreamError,
+)
+from mamba3_runtime.scheduling import OverloadedError, Scheduler, Session
+from mamba3_runtime.streams.runtime import Runtime, Stream
+from mamba3_runtime.text.generation import generate
+from mamba3_runtime.text.sampling import Sampler
+from mamba3_runtime.text.tokenizer import load_tokenizer
 
 __all__ = [
     "BackendUnavailableError",

@@ -17,14 +17,14 @@ from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .runtime import Runtime
-from .sampling import is_whole
-from .scheduling import Scheduler
-from .server import Limits, create_app
-from .server.app import check_settings
-from .server.process import keep_usage_private
-from .server.protocol import refuse
-from .server.sequences import NAMESPACE
+from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server import Limits, create_app
+from mamba3_runtime.server.app import check_settings
+from mamba3_runtime.server.process import keep_usage_private
+from mamba3_runtime.server.protocol import refuse
+from mamba3_runtime.server.sequences import NAMESPACE
+from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.text.sampling import is_whole
 
 __all__ = ["build_app"]
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .bundle import TensorSpec
-from .runtime import Runtime
+from mamba3_runtime.bundle.manifest import TensorSpec
+from mamba3_runtime.streams.runtime import Runtime
 
 WARM_UP_CALLS = 2  # the first captures a graph or plans memory
 MIN_CALLS = 3

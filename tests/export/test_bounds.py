@@ -12,10 +12,11 @@ from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from mamba3_export import export, measures, verify
+from mamba3_export import export, verify
+from mamba3_export.checks import measures
 from mamba3_model import Mamba3Config, Mamba3LM
 from mamba3_runtime.backends.pytorch import backend
-from mamba3_runtime.bundle import EXPECTED, read_manifest, write_manifest
+from mamba3_runtime.bundle.manifest import EXPECTED, read_manifest, write_manifest
 from tests.bundles import golden_bundle
 from tests.export.test_verify import command
 

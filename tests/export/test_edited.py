@@ -6,7 +6,7 @@ import pytest
 from torch import nn
 
 from mamba3_export import export
-from mamba3_export.subject import LanguageModel
+from mamba3_export.trace.exportable import LanguageModel
 from mamba3_finetune import add_lora
 from tests.finetune.helpers import small_model
 

@@ -8,8 +8,9 @@ import shutil
 import pytest
 import torch
 
-from mamba3_export import ExportError, export, export_checkpoint, exporter, graphs
-from mamba3_runtime.bundle import Bundle
+from mamba3_export import ExportError, export, export_checkpoint, exporter
+from mamba3_export.onnx import graphs
+from mamba3_runtime.bundle.manifest import Bundle
 from tests.bundles import golden_bundle
 from tests.support import GOLDEN
 

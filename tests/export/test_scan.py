@@ -8,11 +8,11 @@ import onnxruntime
 import pytest
 import torch
 
-from mamba3_export import scan
-from mamba3_export.builder import Builder
+from mamba3_export.onnx import scan
+from mamba3_export.onnx.builder import Builder
 from mamba3_model import LayerState
-from mamba3_model.reference import scan_sequential
-from mamba3_plugins.shape import LayerShape
+from mamba3_model.ops.reference import scan_sequential
+from mamba3_plugins.scan.shape import LayerShape
 from tests.model.helpers import SHAPES, assert_states_close, scan_inputs
 from tests.support import error
 

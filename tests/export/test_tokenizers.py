@@ -11,7 +11,7 @@ import tokenizers
 from mamba3_export import export, export_checkpoint, exporter
 from mamba3_finetune import finetune
 from mamba3_model import Mamba3LM
-from mamba3_model.adapters import merge_adapter
+from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_runtime import load_tokenizer
 from tests.finetune.helpers import small_model
 

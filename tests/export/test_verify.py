@@ -7,10 +7,11 @@ import sys
 import pytest
 
 from mamba3_cli.app import main
-from mamba3_export import verification, verify
+from mamba3_export import verify
+from mamba3_export.checks import verification
 from mamba3_runtime import BackendUnavailableError, BundleError
 from mamba3_runtime.backends.ort import OrtBackend
-from mamba3_runtime.bundle import Bundle
+from mamba3_runtime.bundle.manifest import Bundle
 from tests.bundles import golden_bundle
 from tests.support import GOLDEN, LOGITS_BOUND
 

@@ -12,11 +12,11 @@ sys.modules["torch"] = None
 import onnx  # noqa: E402
 import tensorrt_rtx as trt  # noqa: E402
 
-from mamba3_export.engine import profiles  # noqa: E402
-from mamba3_export.plan import BuildError, make_plan  # noqa: E402
+from mamba3_export.tensorrt.engine import profiles  # noqa: E402
+from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
 from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
-from mamba3_runtime.bundle import GRAPH, PLUGIN_GRAPH, WEIGHTS, Bundle  # noqa: E402
-from mamba3_runtime.engines import Limits  # noqa: E402
+from mamba3_runtime.bundle.engines import Limits  # noqa: E402
+from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, WEIGHTS, Bundle  # noqa: E402
 
 seen = []
 

@@ -1,6 +1,6 @@
 import pytest
 
-from mamba3_model import gpu
+from mamba3_model.ops import gpu
 from tests.finetune.helpers import TEXT, small_model
 from tests.twin import Twin
 

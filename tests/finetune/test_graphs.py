@@ -4,7 +4,7 @@ from unittest import mock
 
 import torch
 
-from mamba3_finetune.graphs import Graphed
+from mamba3_finetune.run.graphs import Graphed
 
 
 def test_each_call_works_once_and_nothing_is_collected_during_a_capture(monkeypatch):

@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch import nn
 
-from mamba3_finetune import Schedule, Trainer, fit, saving, signals
+from mamba3_finetune import Schedule, Trainer, fit
+from mamba3_finetune.run import saving, signals
 
 
 def run(folder, steps=5, **options):

@@ -4,11 +4,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba3_finetune import Batch, NextTokenLoss, blocks, cross_entropy
-from mamba3_finetune.cross_entropy import head_loss
+from mamba3_finetune import Batch, NextTokenLoss
 from mamba3_finetune.device import DTYPES, autocast
-from mamba3_model.reference import scan_chunked
-from mamba3_plugins import compiler, training
+from mamba3_finetune.language import blocks, cross_entropy
+from mamba3_finetune.language.cross_entropy import head_loss
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_plugins import training
+from mamba3_plugins.cuda import compiler
 from tests.finetune.helpers import small_model, text_batch
 from tests.model.helpers import golden
 from tests.support import CASES, GRADIENT_BOUND, error

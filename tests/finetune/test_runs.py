@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 import mamba3_cli.finetune
-from mamba3_finetune import LossScaler, evaluate, finetune, saving
-from mamba3_finetune.options import Options
+from mamba3_finetune import LossScaler, evaluate, finetune
+from mamba3_finetune.language.options import Options
+from mamba3_finetune.run import saving
 from mamba3_model import Mamba3LM
 from tests.finetune.helpers import CONFIG, TEXT, saved_files, small_model, write_rows
 

@@ -7,10 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mamba3_finetune import Batch, LossScaler, Schedule, Trainer, add_lora, blocks, dt_region, fit
-from mamba3_finetune.adamw import decays
-from mamba3_finetune.gradients import Room, room_of
-from mamba3_model.reference import scan_chunked
+from mamba3_finetune import Batch, LossScaler, Schedule, Trainer, add_lora, dt_region, fit
+from mamba3_finetune.language import blocks
+from mamba3_finetune.optim.adamw import decays
+from mamba3_finetune.optim.gradients import Room, room_of
+from mamba3_model.ops.reference import scan_chunked
 from tests.finetune.helpers import digest, gradients, lm_trainer, small_model, text_batch, weights
 from tests.support import error
 

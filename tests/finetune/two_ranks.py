@@ -9,7 +9,8 @@ from pathlib import Path
 
 import torch
 
-from mamba3_finetune import LossScaler, Schedule, Trainer, finetune, ranks
+from mamba3_finetune import LossScaler, Schedule, Trainer, finetune
+from mamba3_finetune.run import ranks
 
 OPTIONS = {"steps": 6, "length": 16, "accumulate": 2, "lr": 1e-2, "max_norm": 0.5, "device": "cpu"}
 

@@ -3,7 +3,7 @@
 import torch
 
 from mamba3_model import LayerState, Mamba3LM
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.scan.shape import LayerShape
 from tests.support import GOLDEN, error, expected
 
 SHAPES = {

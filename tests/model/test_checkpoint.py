@@ -222,7 +222,7 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(tmp_path, weights, monkeypat
     with pytest.raises(ValueError, match=f"nothing was saved.*{D}"):
         model.save_pretrained(tmp_path / "out")
     model.get_parameter(D).data[0] = 5
-    monkeypatch.setattr("mamba3_model.checkpoint.save_file", full_disk)
+    monkeypatch.setattr("mamba3_model.checkpoint.files.save_file", full_disk)
     with pytest.raises(OSError, match="No space"):
         model.save_pretrained(tmp_path / "out")
     assert os.listdir(tmp_path) == ["out"]

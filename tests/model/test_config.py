@@ -5,8 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mamba3_model import Mamba3Config, Mamba3LM
-from mamba3_model.checkpoint import read_config
-from mamba3_model.config import LAYER_DEFAULTS, LIMITS
+from mamba3_model.checkpoint.config import LAYER_DEFAULTS, LIMITS
+from mamba3_model.checkpoint.files import read_config
 from tests.support import CASES, GOLDEN
 
 BASE = json.loads((GOLDEN / "mimo" / "config.json").read_text())

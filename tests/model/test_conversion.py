@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from mamba3_model import Mamba3, Mamba3Softplus, convert, mixer
+from mamba3_model import Mamba3, Mamba3Softplus, convert
+from mamba3_model.layers import mixer
 from tests.model.foreign import version
 from tests.support import error
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mamba3_plugins.files import atomic_file, atomic_folder, read_json
+from mamba3_files import atomic_file, atomic_folder, read_json
 
 
 def contents(folder):

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from mamba3_model import LayerState, Mamba3LM
-from mamba3_model.reference import scan_chunked, scan_sequential
+from mamba3_model.ops.reference import scan_chunked, scan_sequential
 from tests.model.helpers import assert_states_close, golden
 from tests.support import CASES, GOLDEN, GRADIENT_BOUND, LOGITS_BOUND, STATE_BOUND, error
 
@@ -15,7 +15,7 @@ def expected_state(want, layer):
 @pytest.mark.parametrize("form", [scan_sequential, scan_chunked])
 @pytest.mark.parametrize("case", CASES)
 def test_logits_loss_gradients_and_states(case, form, monkeypatch):
-    monkeypatch.setattr("mamba3_model.mixer.scan", lambda *arguments: form(*arguments[:5]))
+    monkeypatch.setattr("mamba3_model.layers.mixer.scan", lambda *arguments: form(*arguments[:5]))
     model, want = golden(case)
     ids = want["input_ids"]
     logits, state = model(ids)

@@ -11,7 +11,7 @@ from huggingface_hub import constants
 
 from mamba3_finetune import evaluate
 from mamba3_model import Mamba3LM
-from mamba3_runtime.tokenizer import find_tokenizer
+from mamba3_runtime.text.tokenizer import find_tokenizer
 from tests.model.helpers import golden
 from tests.support import CASES, GOLDEN
 

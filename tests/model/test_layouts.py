@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from mamba3_finetune import add_lora
-from mamba3_finetune.blocks import run_block
+from mamba3_finetune.language.blocks import run_block
 from mamba3_model import Mamba3Config, Mamba3LM, load_mamba_rs
-from mamba3_model.fused import FusedLM
-from mamba3_model.reference import scan_sequential
-from mamba3_plugins.shape import LayerShape
+from mamba3_model.inference.fused import FusedLM
+from mamba3_model.ops.reference import scan_sequential
+from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import bench
 from tests.support import error
 

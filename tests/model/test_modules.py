@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from mamba3_model import Mamba3, Mamba3Config, Mamba3LM
-from mamba3_model.pooled import PooledLM
+from mamba3_model.inference.pooled import PooledLM
 from tests.model.helpers import assert_states_close, golden, row
 from tests.support import error
 

@@ -5,9 +5,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mamba3_model import LayerState
-from mamba3_model.reference import scan_chunked, scan_sequential
-from mamba3_model.scan import scan
-from mamba3_plugins.shape import LayerShape
+from mamba3_model.ops.reference import scan_chunked, scan_sequential
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan.shape import LayerShape
 from tests.model.helpers import SHAPES, assert_states_close, row, scan_inputs
 from tests.support import error
 

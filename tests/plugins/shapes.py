@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.scan.shape import LayerShape
 
 SISO = LayerShape(heads=2, head_dim=64, state_size=128, angles=32)
 MIMO = replace(SISO, rank=4, is_mimo=True)

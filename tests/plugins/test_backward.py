@@ -7,9 +7,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mamba3_model import LayerState, Mamba3
-from mamba3_model.reference import scan_chunked
-from mamba3_model.scan import _scan_packed, scan
-from mamba3_plugins import backward, forward, routes
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_model.ops.scan import _scan_packed, scan
+from mamba3_plugins.scan import backward, forward, routes
 from tests.plugins.shapes import SISO, cases, each_route, each_shape
 from tests.support import error
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3LM
-from mamba3_model.fused import FusedLM
-from mamba3_model.scan import scan
-from mamba3_plugins.shape import STATE_PARTS, LayerShape
+from mamba3_model.inference.fused import FusedLM
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape
 from tests.kernels import TORCH_DTYPES, settled
 from tests.support import CASES, GOLDEN, GRADIENT_BOUND, LOGITS_BOUND, ROOT, STATE_BOUND, error, expected
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mamba3_model import mamba2_scan
-from mamba3_plugins import qualify
-from mamba3_plugins.shape import Mamba2Shape
+from mamba3_plugins.scan import qualify
+from mamba3_plugins.scan.shape import Mamba2Shape
 from tests.kernels import SCAN_BOUND, TORCH_DTYPES
 from tests.plugins.shapes import cases
 from tests.plugins.test_backward import BOUND

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from mamba3_model import LayerState, gpu
-from mamba3_model.reference import scan_chunked
-from mamba3_model.ring_pool import RingPool, zero_parts
-from mamba3_plugins import routes
+from mamba3_model import LayerState
+from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import scan_chunked
 from mamba3_plugins.pools import RingLayout
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.scan import routes
+from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import SCAN_BOUND, assert_close, settled
 from tests.plugins.shapes import SISO, SMALL, cases, each_route
 from tests.support import error

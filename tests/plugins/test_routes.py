@@ -7,10 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba3_plugins import backward, cache, compiler, dense, describe, forward, qualify, routes
-from mamba3_plugins.launch import Target
-from mamba3_plugins.scan import Scan
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins import dense, describe
+from mamba3_plugins.cuda import cache, compiler
+from mamba3_plugins.cuda.launch import Target
+from mamba3_plugins.scan import backward, forward, qualify, routes
+from mamba3_plugins.scan.loader import Scan
+from mamba3_plugins.scan.shape import LayerShape
 from tests.plugins.shapes import MIMO, SISO, SMALL
 from tests.twin import Twin
 

@@ -5,11 +5,11 @@ import math
 import pytest
 import torch
 
-from mamba3_model import gpu
-from mamba3_model.reference import scan_chunked
-from mamba3_model.scan import scan
-from mamba3_plugins.scan import load_scan
-from mamba3_plugins.shape import LayerShape
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan.loader import load_scan
+from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import SCAN_BOUND, TORCH_DTYPES, assert_close
 from tests.plugins.shapes import SISO, cases, each_route
 from tests.plugins.test_scan import rows_of

@@ -5,11 +5,13 @@ import itertools
 import pytest
 import torch
 
-from mamba3_model import LayerState, gpu
-from mamba3_model.scan import scan
-from mamba3_plugins import compiler, forward, routes
+from mamba3_model import LayerState
+from mamba3_model.ops import gpu
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.cuda import compiler
 from mamba3_plugins.pools import PLAIN_TAG
-from mamba3_plugins.scan import load_scan
+from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan.loader import load_scan
 from tests.kernels import SCAN_BOUND, assert_close
 from tests.plugins.shapes import SISO, SMALL, cases, each_route, each_shape
 

@@ -14,9 +14,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba3_plugins import driver, forward, routes
-from mamba3_plugins.queues import Queue, entered
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.queues import Queue, entered
+from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan.shape import LayerShape
 from mamba3_plugins.tensorrt import fields, plugin, plugin_errors, register_plugins
 from mamba3_plugins.tensorrt.fields import Layer
 from tests import standin

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3LM
-from mamba3_runtime import Runtime, snapshot
-from mamba3_runtime.bundle import read_manifest
+from mamba3_runtime import Runtime
+from mamba3_runtime.bundle import snapshot
+from mamba3_runtime.bundle.manifest import read_manifest
 from tests import standin
 from tests.bundles import golden_bundle
 from tests.support import GOLDEN, LOGITS_BOUND, ROOT, error, expected

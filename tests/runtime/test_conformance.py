@@ -17,7 +17,7 @@ from mamba3_runtime import (
     StreamError,
 )
 from mamba3_runtime.backends.base import Batch
-from mamba3_runtime.sampling import pick
+from mamba3_runtime.text.sampling import pick
 from tests.runtime.targets import VOCAB, WIDTH, nan_snapshot, reference, state_of, tokens
 from tests.support import CASES, LOGITS_BOUND, STATE_BOUND, error, expected
 

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 import torch
 
-from mamba3_plugins import arrays, driver
-from mamba3_plugins.queues import Queue, entered, stream_handle
+from mamba3_plugins.cuda import arrays, driver
+from mamba3_plugins.cuda.queues import Queue, entered, stream_handle
 from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime, generate
 from tests.runtime.targets import (
     ENGINE_TARGETS,

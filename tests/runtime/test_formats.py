@@ -10,8 +10,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba3_runtime import BundleError, Runtime, SnapshotError, snapshot
-from mamba3_runtime.bundle import MANIFEST, Bundle, read_manifest, write_manifest
+from mamba3_runtime import BundleError, Runtime, SnapshotError
+from mamba3_runtime.bundle import snapshot
+from mamba3_runtime.bundle.manifest import MANIFEST, Bundle, read_manifest, write_manifest
 from tests.runtime.targets import FORMAT_V1, TEXT_BUNDLE
 from tests.support import GOLDEN, LOGITS_BOUND, error
 

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mamba3_runtime import BackendUnavailableError, Runtime, Sampler, StreamError, backends
-from mamba3_runtime.blocks import plan_blocks
+from mamba3_runtime.streams.blocks import plan_blocks
 from tests.runtime.targets import CPU_TARGETS, ORT, WIDTH, tokens
 
 

@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mamba3_plugins import driver
-from mamba3_plugins.launch import Plan
-from mamba3_plugins.queues import Queue
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.launch import Plan
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime import StreamError
 from mamba3_runtime.backends.trt.engine import Context
 from tests import standin

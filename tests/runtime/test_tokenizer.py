@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from mamba3_runtime import load_tokenizer
-from mamba3_runtime.generation import Completion
-from mamba3_runtime.tokenizer import OFFICIAL, find_tokenizer
+from mamba3_runtime.text.generation import Completion
+from mamba3_runtime.text.tokenizer import OFFICIAL, find_tokenizer
 
 BYTES = load_tokenizer("bytes")
 texts = st.text("ab é€日本🙂\n", max_size=12)

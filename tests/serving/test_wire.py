@@ -14,7 +14,7 @@ pytest.importorskip("fastapi")
 triton = pytest.importorskip("tritonclient.http")
 
 from mamba3_runtime import Scheduler  # noqa: E402
-from mamba3_runtime.bundle import TENSOR_DTYPES, TensorSpec, read_manifest  # noqa: E402
+from mamba3_runtime.bundle.manifest import TENSOR_DTYPES, TensorSpec, read_manifest  # noqa: E402
 from mamba3_runtime.server import create_app, wire  # noqa: E402
 from tests.serving.helpers import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
 

@@ -11,7 +11,8 @@ import threading
 
 from cuda.bindings import driver as bindings
 
-from mamba3_plugins import driver, qualify, queues
+from mamba3_plugins.cuda import driver, queues
+from mamba3_plugins.scan import qualify
 from tests.twin import Twin
 
 PRIMARY = 0x1000

@@ -16,7 +16,7 @@ import onnxruntime
 import tensorrt_lean as lean
 import torch
 
-from mamba3_plugins import driver
+from mamba3_plugins.cuda import driver
 from tests.standin import cuda, walk
 
 NetworkDefinitionCreationFlag = enum.IntEnum("NetworkDefinitionCreationFlag", "STRONGLY_TYPED")

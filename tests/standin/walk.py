@@ -10,7 +10,7 @@ import onnx
 import tensorrt_lean as trt
 import torch
 
-from mamba3_plugins import driver
+from mamba3_plugins.cuda import driver
 from tests.standin import cuda
 from tests.standin.operators import HOST_INPUTS, ON_SHAPES, ON_TENSORS, TYPES, on_host, reads, through_host
 

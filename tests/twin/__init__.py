@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mamba3_plugins.launch import KERNELS, Target
+from mamba3_plugins.cuda.launch import KERNELS, Target
 
 HERE = Path(__file__).parent
 BUILT = Path(tempfile.gettempdir()) / f"mamba3-twin-{os.getuid()}"
@@ -26,7 +26,7 @@ _running = threading.Lock()
 
 
 def _build(source, includes=()):
-    texts = [source, *includes, *FLAGS, *(file.read_text() for file in sorted(HERE.glob("*.*h")))]
+    texts = [source, *includes, *FLAGS, *(file.read_text() for file in sorted(HERE.rglob("*.*h")))]
     path = BUILT / (hashlib.sha256(repr(texts).encode()).hexdigest()[:32] + ".so")
     if not path.exists():
         BUILT.mkdir(mode=0o700, exist_ok=True)

@@ -6,8 +6,8 @@ import dataclasses
 import json
 from dataclasses import dataclass
 
-from mamba3_plugins.launch import dtype_constant
-from mamba3_plugins.shape import LayerShape
+from mamba3_plugins.cuda.launch import dtype_constant
+from mamba3_plugins.scan.shape import LayerShape
 
 NAME, VERSION, NAMESPACE = "Mamba3Scan", "1", "mamba3"
 FIELD = "layer"  # JSON text, since ONNX would round a float and parsers disagree on the width of an integer

@@ -16,9 +16,10 @@ from typing import Any
 
 import numpy as np
 
-from mamba3_plugins import driver, forward, routes
-from mamba3_plugins.launch import Target
-from mamba3_plugins.scan import Scan, load_scan
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.launch import Target
+from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan.loader import Scan, load_scan
 from mamba3_plugins.tensorrt import library
 from mamba3_plugins.tensorrt.errors import recorded
 from mamba3_plugins.tensorrt.fields import FIELD, NAME, NAMESPACE, POOL_WORDS, VERSION, Layer

@@ -8,14 +8,13 @@ import warnings
 from importlib.util import find_spec
 
 import mamba3_plugins
+from mamba3_plugins.cuda.queues import NoSuchGpuError, Queue
 from mamba3_plugins.pools import RING_TAGS
-from mamba3_plugins.queues import NoSuchGpuError, Queue
 from mamba3_plugins.tensorrt import library
-
-from ..bundle import MODULE, Bundle
-from ..engines import has_engine
-from ..errors import BackendUnavailableError
-from .base import Backend
+from mamba3_runtime.backends.base import Backend
+from mamba3_runtime.bundle.engines import has_engine
+from mamba3_runtime.bundle.manifest import MODULE, Bundle
+from mamba3_runtime.errors import BackendUnavailableError
 
 __all__ = ["CANDIDATES", "Backend", "open_backend", "unavailable"]
 
@@ -127,18 +126,18 @@ def _construct(
             raise BackendUnavailableError(str(error)) from None
         device = f"cuda:{queue.ordinal}"
     if name == "tensorrt":
-        from .trt import TrtBackend
+        from mamba3_runtime.backends.trt import TrtBackend
 
         assert queue is not None
         return TrtBackend.open(bundle, queue, slots, state_dtype)
     if name == "torch":
-        from .pytorch import TorchBackend
+        from mamba3_runtime.backends.pytorch import TorchBackend
 
         return TorchBackend(bundle, device, slots, queue, state_dtype)
     if device == "cpu":
-        from .ort import OrtBackend
+        from mamba3_runtime.backends.ort import OrtBackend
 
         return OrtBackend(bundle, device, slots)
-    from .ort_cuda import OrtCudaBackend
+    from mamba3_runtime.backends.ort_cuda import OrtCudaBackend
 
     return OrtCudaBackend(bundle, device, slots)

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mamba3_plugins.queues import Queue
-
-from ..blocks import Piece, plan_blocks
-from ..bundle import Manifest
-from ..sampling import Draw, pick
+from mamba3_plugins.cuda.queues import Queue
+from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.streams.blocks import Piece, plan_blocks
+from mamba3_runtime.text.sampling import Draw, pick
 
 # Tokens in one batch, padding included. A CPU gains nothing from more, and loses its cache.
 CPU_BLOCK_TOKENS = 512

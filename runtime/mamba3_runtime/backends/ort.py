@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime
 
-from ..bundle import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS, Bundle, BundleError
-from .base import Backend, Batch
+from mamba3_runtime.backends.base import Backend, Batch
+from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS, Bundle, BundleError
 
 # Each session holds its own copy of the weights. For one stream of a large model, reading them is most of a
 # step's time, so a session for the step graph would double the memory and the loading to save about a tenth.

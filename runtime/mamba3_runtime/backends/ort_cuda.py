@@ -11,9 +11,9 @@ import numpy as np
 import onnxruntime
 from onnxruntime import OrtValue
 
-from ..bundle import Bundle
-from ..errors import BackendUnavailableError
-from .ort import OrtBackend, Place, Stack, open_session
+from mamba3_runtime.backends.ort import OrtBackend, Place, Stack, open_session
+from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.errors import BackendUnavailableError
 
 _PROVIDER = "CUDAExecutionProvider"
 

@@ -1,7 +1,7 @@
 """Many callers on one runtime: batching, ordering, back-pressure, and more sessions than slots."""
 
-from .handles import Call, Generation
-from .jobs import OverloadedError, Token
-from .scheduler import Scheduler, Session
+from mamba3_runtime.scheduling.handles import Call, Generation
+from mamba3_runtime.scheduling.jobs import OverloadedError, Token
+from mamba3_runtime.scheduling.scheduler import Scheduler, Session
 
 __all__ = ["Call", "Generation", "OverloadedError", "Scheduler", "Session", "Token"]

@@ -7,8 +7,8 @@ from collections.abc import Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from .jobs import GenerationJob, Lane, Token
-from .worker import Worker
+from mamba3_runtime.scheduling.jobs import GenerationJob, Lane, Token
+from mamba3_runtime.scheduling.worker import Worker
 
 T = TypeVar("T")
 _CANCELLED = "had a call cancelled, so there is no telling how much it took in"

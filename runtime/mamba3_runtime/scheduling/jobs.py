@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..bundle import Manifest
-from ..runtime import Stream
-from ..sampling import Sampler, pick
-from ..tensors import cut, gather
+from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.streams.runtime import Stream
+from mamba3_runtime.streams.tensors import cut, gather
+from mamba3_runtime.text.sampling import Sampler, pick
 
 # What a job asks of the runtime. Jobs of one mode share a batch.
 SAMPLE, LAST, ALL, SNAPSHOT = "sample", "last", "all", "snapshot"

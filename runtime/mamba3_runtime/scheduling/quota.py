@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..errors import StreamError
-from .jobs import OverloadedError
+from mamba3_runtime.errors import StreamError
+from mamba3_runtime.scheduling.jobs import OverloadedError
 
 MAX_QUEUED_BYTES = 2 << 30  # of inputs and results; one call alone may pass it
 

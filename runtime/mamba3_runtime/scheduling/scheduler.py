@@ -7,17 +7,17 @@ import math
 from collections.abc import AsyncIterator, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .. import snapshot as snapshots
-from ..bundle import LANGUAGE_MODEL
-from ..generation import Completion
-from ..inputs import Ids, check_ids
-from ..runtime import MAX_RESULT_BYTES, Runtime
-from ..sampling import Sampler, is_whole
-from ..tensors import check_inputs, size_in_bytes
-from .handles import Call, Generation
-from .jobs import ALL, LAST, SNAPSHOT, CallJob, GenerationJob, Job, Lane, Scorer
-from .quota import Quota
-from .worker import Worker, refusal
+from mamba3_runtime.bundle import snapshot as snapshots
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.scheduling.handles import Call, Generation
+from mamba3_runtime.scheduling.jobs import ALL, LAST, SNAPSHOT, CallJob, GenerationJob, Job, Lane, Scorer
+from mamba3_runtime.scheduling.quota import Quota
+from mamba3_runtime.scheduling.worker import Worker, refusal
+from mamba3_runtime.streams.inputs import Ids, check_ids
+from mamba3_runtime.streams.runtime import MAX_RESULT_BYTES, Runtime
+from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
+from mamba3_runtime.text.generation import Completion
+from mamba3_runtime.text.sampling import Sampler, is_whole
 
 _HOST_BYTES = 4 << 30  # for parked states, if `max_sessions` is not given
 _MAX_DEFAULT_SESSIONS = 1 << 16

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import OrderedDict
 from collections.abc import Callable
 
-from ..errors import PoolFullError
-from ..runtime import Runtime
-from .jobs import Lane, OverloadedError
+from mamba3_runtime.errors import PoolFullError
+from mamba3_runtime.scheduling.jobs import Lane, OverloadedError
+from mamba3_runtime.streams.runtime import Runtime
 
 
 class Slots:

@@ -18,12 +18,12 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from ..errors import NonFiniteError, StreamError
-from ..runtime import Runtime
-from ..tensors import size_in_bytes
-from .jobs import ALL, LAST, SAMPLE, SNAPSHOT, GenerationJob, Job, Lane
-from .quota import Quota
-from .slots import Slots
+from mamba3_runtime.errors import NonFiniteError, StreamError
+from mamba3_runtime.scheduling.jobs import ALL, LAST, SAMPLE, SNAPSHOT, GenerationJob, Job, Lane
+from mamba3_runtime.scheduling.quota import Quota
+from mamba3_runtime.scheduling.slots import Slots
+from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.streams.tensors import size_in_bytes
 
 MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind waits, and may lose its slot
 _BLOCK_RESULT_BYTES = 32 << 20

@@ -8,15 +8,15 @@ import re
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..bundle import LANGUAGE_MODEL
-from ..scheduling import Scheduler
-from ..tokenizer import Tokenizer, load_tokenizer
-from .completions import OpenAI
-from .gate import LIVE, READY, Gate
-from .kserve import KServe
-from .metrics import Metrics
-from .protocol import Limits, refuse, respond_health
-from .sequences import Sequences
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server.completions import OpenAI
+from mamba3_runtime.server.gate import LIVE, READY, Gate
+from mamba3_runtime.server.kserve import KServe
+from mamba3_runtime.server.metrics import Metrics
+from mamba3_runtime.server.protocol import Limits, refuse, respond_health
+from mamba3_runtime.server.sequences import Sequences
+from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 
 def create_app(

@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..generation import Completion
-from ..scheduling import Generation, Token
-from ..tokenizer import Decoder, Tokenizer
+from mamba3_runtime.scheduling import Generation, Token
+from mamba3_runtime.text.generation import Completion
+from mamba3_runtime.text.tokenizer import Decoder, Tokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 

@@ -13,13 +13,22 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 
-from ..generation import Completion
-from ..inputs import check_ids
-from ..sampling import Sampler
-from ..scheduling import Generation, Scheduler
-from ..tokenizer import Tokenizer
-from .choices import Choice, Numerals
-from .protocol import MAX_JSON_VALUES, Limits, check_model, cleanup, describe, dumps, parse, respond
+from mamba3_runtime.scheduling import Generation, Scheduler
+from mamba3_runtime.server.choices import Choice, Numerals
+from mamba3_runtime.server.protocol import (
+    MAX_JSON_VALUES,
+    Limits,
+    check_model,
+    cleanup,
+    describe,
+    dumps,
+    parse,
+    respond,
+)
+from mamba3_runtime.streams.inputs import check_ids
+from mamba3_runtime.text.generation import Completion
+from mamba3_runtime.text.sampling import Sampler
+from mamba3_runtime.text.tokenizer import Tokenizer
 
 MAX_CHOICES = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256

@@ -13,9 +13,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..scheduling import OverloadedError, Scheduler
-from .metrics import Metrics
-from .protocol import CLEANUP, Limits, refuse, route_path
+from mamba3_runtime.scheduling import OverloadedError, Scheduler
+from mamba3_runtime.server.metrics import Metrics
+from mamba3_runtime.server.protocol import CLEANUP, Limits, refuse, route_path
 
 LIVE, READY = ("/health", "/v2/health/live"), ("/ready", "/v2/health/ready")
 _CLIENT_LEFT = 499  # as nginx logs it

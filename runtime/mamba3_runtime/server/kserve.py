@@ -11,12 +11,12 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
-from ..bundle import LANGUAGE_MODEL, TensorSpec
-from ..scheduling import Scheduler
-from ..tensors import check_inputs, size_in_bytes
-from . import wire
-from .protocol import MAX_JSON_VALUES, Limits, check_model, respond, respond_health
-from .sequences import NAMESPACE, Key, Sequences
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, TensorSpec
+from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server import wire
+from mamba3_runtime.server.protocol import MAX_JSON_VALUES, Limits, check_model, respond, respond_health
+from mamba3_runtime.server.sequences import NAMESPACE, Key, Sequences
+from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
 
 VERSION = "1"
 _THREAD_BYTES = 1 << 20  # a larger response is put together away from the event loop

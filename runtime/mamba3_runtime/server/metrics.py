@@ -17,7 +17,7 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import Scope
 
-from ..scheduling import Scheduler
+from mamba3_runtime.scheduling import Scheduler
 
 _GAUGES = {
     "calls": "Calls that are queued or running",

@@ -17,12 +17,12 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ..runtime import Runtime
-from ..scheduling import Scheduler
-from ..tokenizer import load_tokenizer
-from .app import check_settings, create_app
-from .protocol import Limits
-from .store import Store
+from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server.app import check_settings, create_app
+from mamba3_runtime.server.protocol import Limits
+from mamba3_runtime.server.store import Store
+from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.text.tokenizer import load_tokenizer
 
 _log = logging.getLogger("mamba3_runtime.server")
 

@@ -17,8 +17,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Scope
 
-from ..errors import NonFiniteError, StreamError
-from ..scheduling import OverloadedError, Scheduler
+from mamba3_runtime.errors import NonFiniteError, StreamError
+from mamba3_runtime.scheduling import OverloadedError, Scheduler
 
 M = TypeVar("M", bound=BaseModel)
 MAX_JSON_VALUES = 1 << 21  # in one response; writing them holds the GIL for about a second

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from ..scheduling import Scheduler, Session
+from mamba3_runtime.scheduling import Scheduler, Session
 
 NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, where something in front knows
 

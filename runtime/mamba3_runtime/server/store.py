@@ -17,12 +17,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mamba3_plugins.files import atomic_file, read_json
-
-from ..errors import SnapshotError
-from ..records import parse_record
-from ..scheduling import OverloadedError, Scheduler, Session
-from .sequences import Key, Sequences
+from mamba3_files import atomic_file, read_json
+from mamba3_runtime.bundle.records import parse_record
+from mamba3_runtime.errors import SnapshotError
+from mamba3_runtime.scheduling import OverloadedError, Scheduler, Session
+from mamba3_runtime.server.sequences import Key, Sequences
 
 FORMAT_VERSION = 1
 INDEX = "sequences.json"

@@ -11,9 +11,9 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 from starlette.responses import Response
 
-from ..bundle import TensorSpec
-from ..tensors import convert
-from .protocol import dumps, parse, respond
+from mamba3_runtime.bundle.manifest import TensorSpec
+from mamba3_runtime.server.protocol import dumps, parse, respond
+from mamba3_runtime.streams.tensors import convert
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 _MAX_ID_LENGTH = 128

@@ -16,18 +16,18 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 
-from mamba3_model import Mamba3Config, Mamba3LM, gpu
-from mamba3_model.pooled import PooledLM
-from mamba3_model.ring_pool import RingPool
-from mamba3_plugins import around
+from mamba3_model import Mamba3Config, Mamba3LM
+from mamba3_model.inference.pooled import PooledLM
+from mamba3_model.inference.ring_pool import RingPool
+from mamba3_model.ops import gpu
+from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, entered, is_current, primary_context
 from mamba3_plugins.pools import pack_state, unpack_state
-from mamba3_plugins.queues import LEGACY_STREAM, Queue, entered, is_current, primary_context
-
-from ...bundle import WEIGHTS, Bundle
-from ...sampling import Draw
-from ..base import Backend, Batch, DeviceLogits
-from .graphs import GraphRecorder, Recorder, Recording
-from .staging import Shape, Stage, Staging, bucket
+from mamba3_plugins.sampling import pick as pick_plan
+from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits
+from mamba3_runtime.backends.pytorch.graphs import GraphRecorder, Recorder, Recording
+from mamba3_runtime.backends.pytorch.staging import Shape, Stage, Staging, bucket
+from mamba3_runtime.bundle.manifest import WEIGHTS, Bundle
+from mamba3_runtime.text.sampling import Draw
 
 MAX_RECORDINGS = 96
 MAX_RECORDED_BYTES = 1 << 30  # of outputs; all other memory is shared
@@ -101,7 +101,7 @@ class TorchBackend(Backend):
         model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), tensors).eval()
         if not self._on_gpu:
             return PooledLM(model, slots)
-        from mamba3_model.fused import FusedLM
+        from mamba3_model.inference.fused import FusedLM
 
         return FusedLM(model, slots, self.state_dtype)
 
@@ -169,7 +169,7 @@ class TorchBackend(Backend):
             if not picks:
                 return logits
             (rows, _, width), device = logits.shape, gpu.device_of(logits)
-            plan, tokens = around.pick(rows, width, self.manifest.vocab_size or 0), self._staging.tokens
+            plan, tokens = pick_plan(rows, width, self.manifest.vocab_size or 0), self._staging.tokens
             assert device is not None
             device.load(*plan.kernels)
             gpu.run(device, plan, logits=logits, draws=arguments.draws, tokens=tokens)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from mamba3_plugins.queues import no_collection
+from mamba3_plugins.cuda.queues import no_collection
 
 
 class Recording(NamedTuple):

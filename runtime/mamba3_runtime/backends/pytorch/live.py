@@ -20,20 +20,20 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mamba3_model import Mamba3, Mamba3LM, gpu
-from mamba3_model.fused import FusedLM
-from mamba3_model.pooled import PooledLM
-from mamba3_model.threaded import PooledLayers, threaded
-from mamba3_plugins.queues import Queue
-
-from ...bundle import Bundle, LayerSpec, Manifest, fingerprint, tensor_metadata
-from ..base import Batch
-from .backend import MAX_RECORDINGS, TorchBackend, _placed
-from .graphs import Recording
-from .signature import Tensors
-from .staging import Shape, bucket
-from .streaming import examine
-from .survey import Survey, own_dtype
+from mamba3_model import Mamba3, Mamba3LM
+from mamba3_model.inference.fused import FusedLM
+from mamba3_model.inference.pooled import PooledLM
+from mamba3_model.ops import gpu
+from mamba3_model.streaming.carried_state import PooledLayers, threaded
+from mamba3_plugins.cuda.queues import Queue
+from mamba3_runtime.backends.base import Batch
+from mamba3_runtime.backends.pytorch.backend import MAX_RECORDINGS, TorchBackend, _placed
+from mamba3_runtime.backends.pytorch.graphs import Recording
+from mamba3_runtime.backends.pytorch.signature import Tensors
+from mamba3_runtime.backends.pytorch.staging import Shape, bucket
+from mamba3_runtime.backends.pytorch.streaming import examine
+from mamba3_runtime.backends.pytorch.survey import Survey, own_dtype
+from mamba3_runtime.bundle.manifest import Bundle, LayerSpec, Manifest, fingerprint, tensor_metadata
 
 _log = logging.getLogger("mamba3_runtime")
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...sampling import GREEDY, Draw
-from ..base import Batch
+from mamba3_runtime.backends.base import Batch
+from mamba3_runtime.text.sampling import GREEDY, Draw
 
 # Calls up to this size are bound by launches, so they are padded to a bucket and replayed.
 _BUCKET_TIME = 64

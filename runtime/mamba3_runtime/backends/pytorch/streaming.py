@@ -12,11 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from mamba3_model import Mamba3
-from mamba3_model.threaded import Use
-
-from .causes import Tape, distance, name_cause
-from .signature import Tensors
-from .survey import WHOLE_SEQUENCE, NotStreamable, Scan, Survey, plain_torch, reference
+from mamba3_model.streaming.carried_state import Use
+from mamba3_runtime.backends.pytorch.causes import Tape, distance, name_cause
+from mamba3_runtime.backends.pytorch.signature import Tensors
+from mamba3_runtime.backends.pytorch.survey import (
+    WHOLE_SEQUENCE,
+    NotStreamable,
+    Scan,
+    Survey,
+    plain_torch,
+    reference,
+)
 
 _STREAMS = 3
 _LEAST, _MOST = 1e-4, 1e-2  # the bound on a difference, which rises for a model that amplifies rounding

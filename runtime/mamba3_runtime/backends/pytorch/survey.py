@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from mamba3_model import LayerState, Mamba3, gpu
-from mamba3_model.reference import scan_chunked
-from mamba3_model.threaded import Use, intercepted, threaded
-from mamba3_plugins.shape import STATE_PARTS
-
-from ...bundle import MODULE, LayerSpec, Manifest, TensorSpec
-from .signature import Signature, Tensors, describe
+from mamba3_model import LayerState, Mamba3
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import scan_chunked
+from mamba3_model.streaming.carried_state import Use, intercepted, threaded
+from mamba3_plugins.scan.shape import STATE_PARTS
+from mamba3_runtime.backends.pytorch.signature import Signature, Tensors, describe
+from mamba3_runtime.bundle.manifest import MODULE, LayerSpec, Manifest, TensorSpec
 
 Scan = Callable[[Use, Mamba3, Tensor, Any, Any], tuple[Tensor, Any]]  # then a state and lengths, or None
 WHOLE_SEQUENCE = "pass whole_sequence=True, to carry no state and take each call as a sequence of its own"

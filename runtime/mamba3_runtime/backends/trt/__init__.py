@@ -1,5 +1,5 @@
 """The `tensorrt` back end. It imports no torch."""
 
-from .backend import TrtBackend
+from mamba3_runtime.backends.trt.backend import TrtBackend
 
 __all__ = ["TrtBackend"]

@@ -15,19 +15,28 @@ from typing import Any
 
 import numpy as np
 
-from mamba3_plugins import around, driver
-from mamba3_plugins.queues import Queue, Resource, entered
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.queues import Queue, Resource, entered
+from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_plugins.tensorrt.library import RTX
-
-from ...blocks import Piece, plan_blocks
-from ...bundle import LANGUAGE_MODEL, Bundle, Manifest
-from ...engines import DECODE, GRAPHS, PREFILL, Limits, Size, input_shapes, output_shapes, read_engine
-from ...errors import BackendUnavailableError
-from ...sampling import NON_FINITE, Draw
-from ..base import Backend, Batch, DeviceLogits
-from .engine import Context, Engine
-from .pool import GatheredPool, PluginPool, Pool
-from .staging import Stage
+from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits
+from mamba3_runtime.backends.trt.engine import Context, Engine
+from mamba3_runtime.backends.trt.pool import GatheredPool, PluginPool, Pool
+from mamba3_runtime.backends.trt.staging import Stage
+from mamba3_runtime.bundle.engines import (
+    DECODE,
+    GRAPHS,
+    PREFILL,
+    Limits,
+    Size,
+    input_shapes,
+    output_shapes,
+    read_engine,
+)
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Bundle, Manifest
+from mamba3_runtime.errors import BackendUnavailableError
+from mamba3_runtime.streams.blocks import Piece, plan_blocks
+from mamba3_runtime.text.sampling import NON_FINITE, Draw
 
 
 @dataclass
@@ -63,7 +72,7 @@ class TrtBackend(Backend):
         super().__init__(manifest, f"cuda:{queue.ordinal}", slots)
         self.queue, self._graph, self.state_dtype = queue, GRAPHS[library], state_dtype
         self._width = math.prod(manifest.outputs[0].shape)
-        self._pick = partial(around.pick, width=self._width, vocab_size=manifest.vocab_size or 0)
+        self._pick = partial(pick_plan, width=self._width, vocab_size=manifest.vocab_size or 0)
         # No call has more rows than there are streams.
         self._most = {
             profile: sizes[-1]._replace(rows=min(sizes[-1].rows, slots))

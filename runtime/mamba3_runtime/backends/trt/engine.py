@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from mamba3_plugins.queues import Queue
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.tensorrt import library, plugin, plugin_errors
-
-from ...engines import DECODE
-from ...errors import BackendUnavailableError
+from mamba3_runtime.bundle.engines import DECODE
+from mamba3_runtime.errors import BackendUnavailableError
 
 
 def _require(result: Any, action: str) -> Any:

@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from mamba3_plugins import around, driver, forward
-from mamba3_plugins.pools import RingLayout, pack_state, unpack_state
-from mamba3_plugins.queues import Queue, Resource, entered
-from mamba3_plugins.shape import STATE_PARTS
-
-from ...bundle import Manifest
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.queues import Queue, Resource, entered
+from mamba3_plugins.pools import RingLayout, move_state, pack_state, unpack_state
+from mamba3_plugins.scan import forward
+from mamba3_plugins.scan.shape import STATE_PARTS
+from mamba3_runtime.bundle.manifest import Manifest
 
 
 class Pool:
@@ -105,9 +105,7 @@ class GatheredPool(Pool):
         self._table = self._upload(list(zip(self._parts, before, after, floats, strict=True)))
         names = [*manifest.state, *(f"next_{name}" for name in manifest.state)]
         self.addresses = dict(zip(names, before + after, strict=True))
-        self._device.load(*around.move_state(1, 1, False).kernels)
+        self._device.load(*move_state(1, 1, False).kernels)
 
     def move(self, stream: int, slots: int, rows: int, back: bool) -> None:
-        around.move_state(len(self._parts), rows, back).run(
-            self._device, stream, parts=self._table, slots=slots
-        )
+        move_state(len(self._parts), rows, back).run(self._device, stream, parts=self._table, slots=slots)

@@ -7,12 +7,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mamba3_plugins.launch import aligned
-
-from ...bundle import LANGUAGE_MODEL, Manifest
-from ...engines import Size
-from ...sampling import GREEDY, Draw
-from ..base import Batch
+from mamba3_plugins.cuda.launch import aligned
+from mamba3_runtime.backends.base import Batch
+from mamba3_runtime.bundle.engines import Size
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
+from mamba3_runtime.text.sampling import GREEDY, Draw
 
 NO_SLOT = -1  # of a padding row, whose length is 0
 

@@ -1,0 +1,1 @@
+"""Comparing graphs and back ends with the PyTorch reference."""

@@ -1,0 +1,130 @@
+"""Running a bundle on every back end that this machine has, against the reference's recorded outputs."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+from safetensors import safe_open
+
+from mamba3_export.checks.measures import MAX_BOUND, OUTPUT_BOUND, error, raised
+from mamba3_runtime import BackendUnavailableError, Runtime
+from mamba3_runtime.backends import CANDIDATES, unavailable
+from mamba3_runtime.bundle.manifest import EXPECTED, LANGUAGE_MODEL, Bundle
+from mamba3_runtime.streams.tensors import cut, gather
+
+STREAMS = 2  # the rows of the expected outputs
+# (tokens a call, whether the rows share it). Pieces end off any chunk's edge, and single steps of each batch
+# size come back after other calls, as an engine's CUDA graphs must.
+_CUTS = ((1, True), (15, True), (1, False), (7, False), (1, True), (1, False), (8, True), (16, True))
+Calls = Iterator[tuple[Sequence[int], slice]]  # each one's rows and frames
+Arrays = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """How one back end did. Errors are relative L2 errors of the worst output, and None if it did not run."""
+
+    backend: str
+    device: str
+    status: str  # "passed", "failed" or "skipped"
+    reason: str = ""  # why it failed or was skipped, or that its bound was raised
+    whole: float | None = None
+    streamed: float | None = None
+    bound: float | None = None
+
+    @property
+    def detail(self) -> str:
+        """The errors, the bound and the reason, in one line."""
+        if self.bound is None:
+            return self.reason
+        errors = f"error {self.whole:.1e} whole, {self.streamed:.1e} streamed; bound {self.bound:.1e}"
+        return f"{errors} ({self.reason})" if self.reason else errors
+
+
+def verify(bundle: str | os.PathLike[str]) -> list[Verdict]:
+    """A verdict for each back end and device. A damaged bundle raises, as does a machine with no back end."""
+    opened = Bundle(bundle)
+    for name in opened.manifest.files:
+        opened.file(name)
+    verdicts = [_judge(opened, backend, device) for backend, device in CANDIDATES]
+    if all(verdict.status == "skipped" for verdict in verdicts):
+        reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts))
+        raise BackendUnavailableError(f"no back end can run here, so nothing was verified ({reasons})")
+    return verdicts
+
+
+def _judge(bundle: Bundle, backend: str, device: str) -> Verdict:
+    if reason := unavailable(backend, device, bundle):
+        return Verdict(backend, device, "skipped", reason)
+    try:
+        with Runtime.load(bundle.path, backend, STREAMS, device=device) as runtime:
+            return judge(bundle, runtime)
+    except BackendUnavailableError as failure:
+        return Verdict(backend, device, "skipped", str(failure))
+    except Exception as failure:  # whatever stops one back end is its verdict, and the others still run
+        return Verdict(backend, device, "failed", " ".join(str(failure).split()) or type(failure).__name__)
+
+
+def judge(bundle: Bundle, runtime: Runtime) -> Verdict:
+    """Hold a runtime with room for STREAMS streams to the bundle's expected outputs."""
+    with safe_open(bundle.file(EXPECTED), "np") as file:
+        expected = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        bounds = OUTPUT_BOUND | json.loads((file.metadata() or {}).get("mamba3", "{}")).get("bounds", {})
+    manifest, dtype = bundle.manifest, bundle.manifest.dtype
+    dtype = "f32" if (runtime.backend, dtype) == ("onnxruntime", "bf16") else dtype
+    bound = min(bounds[dtype], MAX_BOUND[dtype])
+    time, is_language = expected[manifest.timed_input].shape[1], manifest.kind == LANGUAGE_MODEL
+    feed = _feed_tokens if is_language else _feed_frames
+    whole, streamed = (
+        max(
+            error(name, got, expected[name])
+            for name, got in feed(runtime, expected, _calls(time, cuts)).items()
+        )
+        for cuts in ([(time, True)], [(time, False)] if manifest.whole_calls else _CUTS)
+    )
+    passed = max(whole, streamed) <= bound
+    what = "logits" if is_language else "outputs"
+    reason = raised(dtype, bound) if passed else f"its {what} differ from the reference's"
+    device = runtime.device.partition(":")[0]
+    return Verdict(runtime.backend, device, "passed" if passed else "failed", reason, whole, streamed, bound)
+
+
+def _calls(time: int, cuts: Sequence[tuple[int, bool]]) -> Calls:
+    start = 0
+    for size, together in cycle(cuts):
+        if start >= time:
+            return
+        span, start = slice(start, min(start + size, time)), start + size
+        for rows in [[*range(STREAMS)]] if together else [[row] for row in range(STREAMS)]:
+            yield rows, span
+
+
+def _feed_tokens(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
+    """The logits at `positions`. Those before a piece's last are computed only if one of them is wanted."""
+    ids, positions = expected["input_ids"], expected["positions"]
+    found: dict[tuple[int, int], np.ndarray] = {}
+    with runtime.open() as first, runtime.open() as second:
+        streams = first, second
+        for rows, span in calls:
+            last_only = not ((span.start <= positions) & (positions < span.stop - 1)).any()
+            results = runtime.feed({streams[row]: ids[row, span] for row in rows}, last_only=last_only)
+            for row, logits in zip(rows, results.values(), strict=True):
+                found |= {(row, at): one for at, one in enumerate(logits, span.stop - len(logits))}
+    return {"logits": np.array([[found[row, at] for at in own] for row, own in enumerate(positions)])}
+
+
+def _feed_frames(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
+    inputs = [{x.name: expected[x.name][row] for x in runtime.inputs} for row in range(STREAMS)]
+    time, found = expected[runtime._bundle.manifest.timed_input].shape[1], dict[int, Arrays]()
+    with runtime.open() as first, runtime.open() as second:
+        streams = first, second
+        for rows, span in calls:
+            results = runtime.feed({streams[row]: cut(runtime.inputs, inputs[row], span) for row in rows})
+            for row, piece in zip(rows, results.values(), strict=True):
+                found[row] = gather(runtime.outputs, found.get(row), piece, span, time)
+    return {x.name: np.stack([found[row][x.name] for row in range(STREAMS)]) for x in runtime.outputs}

@@ -1,0 +1,1 @@
+"""From the traced graph to a bundle's ONNX graphs and weights."""

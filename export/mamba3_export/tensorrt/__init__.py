@@ -1,0 +1,1 @@
+"""The plugin graph, and building a TensorRT engine from it."""

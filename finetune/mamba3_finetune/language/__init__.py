@@ -1,0 +1,1 @@
+"""Finetuning and evaluating language models."""

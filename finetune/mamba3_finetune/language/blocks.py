@@ -1,0 +1,154 @@
+"""A language model's block for training on a GPU, with the work between its matrix products fused.
+
+Nothing that the way back can make again for free is kept: not the norms' outputs, not the gate's, and not
+the 16-bit copies of the weights. A block's last addition is left to the next one's first norm.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from mamba3_finetune.device import compute_dtype, launched, wide_product
+from mamba3_finetune.optim.gradients import room_of
+from mamba3_model import LayerState, Mamba3
+from mamba3_model.layers.checks import forward_is_altered
+from mamba3_model.layers.language_model import Block, GatedMLP
+from mamba3_model.layers.norms import RMSNorm
+from mamba3_model.ops import gpu
+from mamba3_model.ops.scan import scan
+from mamba3_plugins import dense, training
+
+_PLAIN = (Block, Mamba3, GatedMLP, RMSNorm, nn.Linear)
+_MAX_WIDTH = 8192  # a wider row does not fit a block's registers
+
+
+def run_block(
+    block: Block, residual: Tensor, branch: Tensor | None, state: LayerState | None, cu_seqlens: Tensor | None
+) -> tuple[Tensor, Tensor | None, LayerState]:
+    """`block(residual + branch)`, with its result as such a sum again, and the next state."""
+    if not _fusable(block, residual):
+        residual, state = block(residual if branch is None else residual + branch, state, None, cu_seqlens)
+        return residual, None, state
+    mixer = block.mixer
+    dtype = compute_dtype(mixer.in_proj.weight)
+    residual, proj = _NormLinear.apply(
+        residual, branch, block.norm.weight, mixer.in_proj.weight, dtype, block.norm.eps
+    )
+    y, state = scan(proj, mixer.scan_parameters(), mixer.shape, state, None, cu_seqlens)
+    branch = _Linear.apply(y, mixer.out_proj.weight)
+    if block.mlp is not None:
+        residual, hidden = _NormLinear.apply(
+            residual, branch, block.norm2.weight, block.mlp.fc1.weight, dtype, block.norm2.eps
+        )
+        branch = _GatedLinear.apply(hidden, block.mlp.fc2.weight)
+    return residual, branch, state
+
+
+def _fusable(block: Block, residual: Tensor) -> bool:
+    """Not with adapters, hooks or subclasses, whose code must run."""
+    width = residual.shape[-1]
+    if width % 4 or width > _MAX_WIDTH or gpu.device_of(residual) is None:
+        return False
+    return all(
+        type(m) in _PLAIN
+        and not (forward_is_altered(m) or m._backward_hooks or m._backward_pre_hooks)
+        and getattr(m, "bias", None) is None
+        for m in block.modules()
+    )
+
+
+class _NormLinear(torch.autograd.Function):
+    """residual + branch, and the linear layer of its RMS norm."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        residual: Tensor,
+        branch: Tensor | None,
+        gain: Tensor,
+        weight: Tensor,
+        dtype: torch.dtype,
+        eps: float,
+    ) -> tuple[Tensor, Tensor]:
+        residual = gpu.readable(residual)
+        total = residual.clone() if branch is None else gpu.empty(residual.shape, torch.float32, residual)
+        rows, width = total.shape[:-1].numel(), total.shape[-1]
+        normed = gpu.empty(total.shape, dtype, total)
+        launched(
+            dense.add_norm(gpu.DTYPES[dtype], rows, width, False, eps),
+            total,
+            before=residual,
+            input=None if branch is None else gpu.readable(branch.to(dtype)),
+            residual=total,
+            out=normed,
+            norm_weight=gpu.readable(gain.float()),
+        )
+        ctx.eps, ctx.room = eps, room_of(weight)
+        ctx.save_for_backward(total, gain, weight)
+        return total, normed @ weight.to(dtype).T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor, d_out: Tensor) -> tuple[Tensor | None, ...]:
+        total, gain, weight = ctx.saved_tensors
+        d_out, dtype = d_out.flatten(0, -2), d_out.dtype
+        normed = d_out @ weight.to(dtype)
+        plan = training.add_norm_backward(gpu.DTYPES[dtype], len(normed), len(gain), ctx.eps)
+        d_residual = gpu.empty(total.shape, torch.float32, total)
+        d_branch = gpu.empty(total.shape, dtype, total) if ctx.needs_input_grad[1] else None
+        d_gain = gpu.empty((plan.launches[0].blocks, len(gain)), torch.float32, total)
+        launched(
+            plan,
+            total,
+            sum=total,
+            d_sum=gpu.readable(d_total),
+            weight=gpu.readable(gain.float()),
+            normed=normed,
+            d_residual=d_residual,
+            d_input=d_branch,
+            d_weight=d_gain,
+        )
+        d_weight = wide_product(d_out.T, normed, ctx.room.take()) if ctx.needs_input_grad[3] else None
+        return d_residual, d_branch, d_gain.sum(0), d_weight, None, None
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.room = room_of(weight)
+        ctx.save_for_backward(x, weight)
+        return x @ weight.to(x.dtype).T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        d_x, d_out, x = d_out @ weight.to(x.dtype), d_out.flatten(0, -2), x.flatten(0, -2)
+        return d_x, wide_product(d_out.T, x, ctx.room.take()) if ctx.needs_input_grad[1] else None
+
+
+class _GatedLinear(torch.autograd.Function):
+    """The linear layer of value * SiLU(gate)."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
+        rows, width = hidden.shape[:-1].numel(), weight.shape[1]
+        gated = gpu.empty((*hidden.shape[:-1], width), hidden.dtype, hidden)
+        launched(dense.swiglu(gpu.DTYPES[hidden.dtype], rows, width), hidden, input=hidden, out=gated)
+        ctx.room = room_of(weight)
+        ctx.save_for_backward(hidden, weight)
+        return gated @ weight.to(hidden.dtype).T
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+        hidden, weight = ctx.saved_tensors
+        d_out = d_out.flatten(0, -2)
+        gated, d_hidden = d_out @ weight.to(hidden.dtype), gpu.empty(hidden.shape, hidden.dtype, hidden)
+        plan = training.swiglu_backward(gpu.DTYPES[hidden.dtype], *gated.shape)
+        launched(plan, hidden, input=hidden, d_input=d_hidden, out=gated)
+        return d_hidden, wide_product(d_out.T, gated, ctx.room.take()) if ctx.needs_input_grad[1] else None

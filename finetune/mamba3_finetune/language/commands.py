@@ -1,0 +1,247 @@
+"""Finetuning and evaluating a language model on data files: what the commands do."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import warnings
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from mamba3_finetune.data.batches import Batcher
+from mamba3_finetune.data.corpus import Corpus, Pieces
+from mamba3_finetune.data.examples import Encoder
+from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision
+from mamba3_finetune.language.loss import NextTokenLoss
+from mamba3_finetune.language.options import Options
+from mamba3_finetune.lora import add_lora, save_adapter
+from mamba3_finetune.optim.clipping import dt_region
+from mamba3_finetune.optim.scaler import LossScaler
+from mamba3_finetune.run import ranks, saving
+from mamba3_finetune.run.graphs import to_device
+from mamba3_finetune.run.loop import Result, fit
+from mamba3_finetune.run.trainer import Report, Trainer
+from mamba3_model import Mamba3LM
+from mamba3_model.checkpoint.adapters import adapter_tokenizer, merge_adapter
+from mamba3_model.checkpoint.files import read_config
+from mamba3_runtime.text.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
+
+StrPath = str | os.PathLike[str]
+Files = StrPath | Sequence[StrPath]
+# Options that a resumed run may change, and those that `fit` compares itself once they are resolved.
+_FREE = ("steps", "epochs", "warmup", "eval_every", "save_every", "checkpointing", "cuda_graph", "device")
+
+
+class Evaluation(NamedTuple):
+    loss: float  # in nats a predicted token
+    tokens: int
+
+    @property
+    def perplexity(self) -> float:
+        return math.inf if self.loss > 700 else math.exp(self.loss)
+
+
+def finetune(
+    checkpoint: StrPath,
+    data: Files,
+    output: StrPath,
+    *,
+    eval_data: Files = (),
+    tokenizer: StrPath | Tokenizer | None = None,
+    a_activation: str | None = None,
+    resume: bool = False,
+    scaler: LossScaler | None = None,
+    on_step: Callable[[Report], None] | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> Result:
+    """Train a checkpoint, or random weights for a config file, into a checkpoint or an adapter at `output`.
+
+    `options` are those of `mamba3 finetune`, with underscores: `steps`, `lr`, `lora_rank` and so on.
+    """
+    o = Options(**options)
+    device = choose_device(o.device)
+    precision = choose_precision(o.precision, device)
+    files, held_out_files = _files(data, "data"), _files(eval_data)
+    saving.check_folder(Path(output).expanduser(), resume)
+    with ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
+        model = _load(checkpoint, DTYPES[precision] if o.lora_rank else torch.float32, a_activation, o)
+        codec = _tokenizer(model, checkpoint, tokenizer)
+        recipe = {key: value for key, value in asdict(o).items() if key not in _FREE}
+        recipe |= {"lora_targets": o.lora_targets and sorted(o.lora_targets), "model": model.config.to_dict()}
+        if o.lora_rank:
+            recipe["base weights with checksum"] = _checksum(model)
+            add_lora(model, o.lora_rank, alpha=o.lora_alpha, targets=o.lora_targets)
+
+        def publish(folder: Path) -> None:
+            if o.lora_rank:
+                save_adapter(model, folder, base=os.fspath(checkpoint))
+            else:
+                model.save_pretrained(folder)
+            if codec:
+                saving.save_tokenizer(codec, folder)
+
+        with Corpus(Encoder(codec, model.config.vocab_size), o.context or o.length) as corpus:
+            corpus.add(files, 0 if held_out_files else o.held_out)
+            corpus.add(held_out_files, 1)
+            batcher = replace(_batcher(corpus.training, o), fixed_shapes=o.cuda_graph)
+            steps = o.steps or math.ceil(batcher.count(o.seed, o.epochs or 1) / o.accumulate)
+            if o.carry and len(corpus.training) < (lanes := o.batch_size * ranks.count()):
+                warnings.warn(
+                    f"with {len(corpus.training)} sequence(s) to train on, the {lanes} rows of a batch "
+                    "repeat each other: lower --batch-size or --context",
+                    stacklevel=2,
+                )
+            trainer = _trainer(model.to(device), o, steps, precision, scaler)
+            if progress and ranks.rank() == 0:
+                trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
+                print(
+                    f"Training {trained:,} weights in {precision} on {device}, for {steps} steps, on "
+                    f"{len(corpus.training):,} sequences, with {len(corpus.held_out):,} more held out",
+                    file=sys.stderr,
+                )
+            return fit(
+                trainer,
+                lambda consumed: batcher.endless(o.seed, consumed),
+                output,
+                accumulate=o.accumulate,
+                held_out=(lambda: _measure(model, corpus.held_out, o).loss) if corpus.held_out else None,
+                eval_every=o.eval_every,
+                publish=publish,
+                save_every=o.save_every,
+                resume=resume,
+                recipe=recipe | {"data with checksum": corpus.digest},
+                on_step=on_step,
+                progress=progress,
+            )
+
+
+def evaluate(
+    checkpoint: StrPath,
+    data: Files,
+    *,
+    adapter: StrPath | None = None,
+    tokenizer: StrPath | Tokenizer | None = None,
+    a_activation: str | None = None,
+    precision: str | None = None,
+    batch_size: int = Options.batch_size,
+    length: int = Options.length,
+    context: int | None = None,
+    device: str = "auto",
+) -> Evaluation:
+    """The mean next-token loss over files, cut into sequences as `finetune` cuts them."""
+    o = Options(batch_size=batch_size, length=length, context=context)
+    place = choose_device(device)
+    precision, files = choose_precision(precision, place), _files(data, "data")
+    model = Mamba3LM.from_pretrained(checkpoint, DTYPES[precision], a_activation)
+    if adapter is not None:
+        merge_adapter(model, adapter)
+        tokenizer = adapter_tokenizer(adapter) if tokenizer is None else tokenizer
+    encoder = Encoder(_tokenizer(model, checkpoint, tokenizer), model.config.vocab_size)
+    with ranks.joined(place), _memory_advice(), Corpus(encoder, o.context or o.length) as corpus:
+        corpus.add(files, 1)
+        with torch.no_grad(), autocast(place, precision):
+            result = _measure(model.to(place), corpus.held_out, o)
+    if not math.isfinite(result.loss):
+        raise RuntimeError(f"the loss is not finite in {precision}; try precision f32")
+    return result
+
+
+def _files(files: Files, required: str = "") -> list[StrPath]:
+    paths = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if required and not paths:
+        raise ValueError(f"{required} must name at least one file")
+    for path in (Path(path).expanduser() for path in paths):
+        if path.is_dir() or not path.exists():
+            raise FileNotFoundError(f"{path} is not a file; give a plain text or JSON Lines file")
+    return paths
+
+
+def _load(checkpoint: StrPath, dtype: torch.dtype, a_activation: str | None, o: Options) -> Mamba3LM:
+    path = Path(checkpoint).expanduser()
+    if not (path.is_file() and path.suffix == ".json"):
+        return Mamba3LM.from_pretrained(checkpoint, dtype, a_activation)
+    if o.lora_rank:
+        raise ValueError(
+            f"{path} gives random weights, which LoRA would freeze; give the checkpoint's folder"
+        )
+    return Mamba3LM(read_config(path, a_activation))
+
+
+def _tokenizer(model: Mamba3LM, checkpoint: StrPath, given: StrPath | Tokenizer | None) -> Tokenizer | None:
+    """Find the tokenizer. One that is given replaces the config's: by name, or as a file beside it."""
+    config, path = model.config, Path(checkpoint).expanduser()
+    folder = path.parent if path.is_file() else path
+    codec = find_tokenizer(given, vocab_size=config.vocab_size, recorded=config.tokenizer, folder=folder)
+    if given is not None:
+        model.config = replace(config, tokenizer=codec.name if isinstance(codec, ByteTokenizer) else None)
+    return codec
+
+
+def _checksum(model: Mamba3LM) -> str:
+    value = 0
+    for parameter in model.parameters():
+        value = zlib.crc32(parameter.detach().view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+def _batcher(pieces: Pieces, o: Options) -> Batcher:
+    return Batcher(pieces, o.batch_size, o.length, o.pack, o.carry, rank=ranks.rank(), ranks=ranks.count())
+
+
+def _loss(model: Mamba3LM, o: Options) -> NextTokenLoss:
+    tight = bool(o.lora_rank) and model.lm_head.weight.is_cuda  # whoever picks LoRA is short of memory
+    loss = NextTokenLoss(checkpointing=tight if o.checkpointing is None else o.checkpointing)
+    return loss._carry(model, o.batch_size) if o.carry else loss
+
+
+def _trainer(model: Mamba3LM, o: Options, steps: int, precision: str, scaler: LossScaler | None) -> Trainer:
+    return Trainer(
+        model,
+        _loss(model, o),
+        o.schedule(steps),
+        weigh=NextTokenLoss.weigh,
+        precision=precision,
+        weight_decay=o.weight_decay,
+        max_norm=o.max_norm or None,
+        regions={"dt": dt_region(model, o.dt_max_norm)} if o.dt_max_norm else None,
+        scaler=scaler,
+        cuda_graph=o.cuda_graph,
+    )
+
+
+def _measure(model: Mamba3LM, pieces: Pieces, o: Options) -> Evaluation:
+    loss, device, total, tokens = _loss(model, o), model.lm_head.weight.device, 0.0, 0
+    for batch in _batcher(pieces, o).once():
+        count = int(loss.weigh(batch))
+        total, tokens = total + count * loss(model, to_device(batch, device)).item(), tokens + count
+    tokens = int(ranks.total(tokens, device))
+    return Evaluation(ranks.total(total, device) / tokens, tokens)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The GPU's generator draws nothing, but is saved, and starts from another state in every process."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices=gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):
+            generator.manual_seed(seed)
+        yield
+
+
+@contextmanager
+def _memory_advice() -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise RuntimeError(
+            "the GPU is out of memory: lower --batch-size or --length or, to train, use --checkpointing or "
+            "--lora-rank"
+        ) from None

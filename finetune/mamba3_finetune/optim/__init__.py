@@ -1,0 +1,1 @@
+"""The update: gradients, loss scaling, clipping and AdamW."""

@@ -1,0 +1,94 @@
+"""One flat float32 buffer that holds every gradient of a module."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mamba3_plugins.cuda.launch import aligned
+
+
+class Room:
+    """Where a weight's first gradient of a step may be computed, to save zeroing that and adding to it."""
+
+    def __init__(self) -> None:
+        self.view: Tensor | None = None
+
+    def take(self) -> Tensor | None:
+        """A tensor that nothing else refers to, so that autograd keeps it as the gradient."""
+        view, self.view = self.view, None
+        return None if view is None else view.detach()
+
+
+_rooms = WeakIdKeyDictionary()
+
+
+def room_of(weight: Tensor) -> Room:
+    """From the next step on, `FlatGradients` offers this weight its part of the buffer."""
+    return _rooms.setdefault(weight, Room())
+
+
+class FlatGradients:
+    """Each parameter starts on a multiple of 256 bytes, and the gaps hold zeros."""
+
+    def __init__(self, named: Iterable[tuple[str, nn.Parameter]]) -> None:
+        self.parameters = {name: p for name, p in named if p.requires_grad}
+        if not self.parameters:
+            raise ValueError("there is nothing to train: no parameter has requires_grad set")
+        device = next(iter(self.parameters.values())).device
+        self.starts, size = {}, 0
+        for name, p in self.parameters.items():
+            if p.dtype != torch.float32:
+                raise ValueError(f"{name} is {p.dtype}; keep trained weights in float32 and use autocast")
+            if p.device != device:
+                raise ValueError(f"{name} is on {p.device} and other weights on {device}; use one device")
+            self.starts[name], size = size, size + aligned(4 * p.numel()) // 4
+        self.buffer = torch.zeros(size, dtype=torch.float32, device=device)
+        self.views = self.split(self.buffer)
+
+    def split(self, flat: Tensor) -> dict[str, Tensor]:
+        """Each parameter's part of a buffer with this layout."""
+        return {
+            n: flat.narrow(0, self.starts[n], p.numel()).view(p.shape) for n, p in self.parameters.items()
+        }
+
+    @contextmanager
+    def from_zero(self) -> Iterator[None]:
+        """Around a step's backward passes, in which autograd adds straight into the buffer."""
+        zeroed, rooms = [], []
+        for name, p in self.parameters.items():
+            if room := _rooms.get(p):
+                p.grad, room.view = None, self.views[name]
+                rooms.append(room)
+            else:
+                p.grad = self.views[name]
+                zeroed.append(p.grad)
+        if len(zeroed) == len(self.parameters):
+            self.buffer.zero_()
+        elif zeroed:
+            torch._foreach_zero_(zeroed)
+        try:
+            yield
+        finally:
+            for room in rooms:
+                room.view = None
+
+    @torch.no_grad()
+    def collect(self) -> None:
+        """Move in the gradients that autograd put elsewhere, as it does after `zero_grad()`."""
+        for name, p in self.parameters.items():
+            view = self.views[name]
+            if p.grad is None:
+                view.zero_()
+            elif p.grad is not view:
+                if p.grad.is_sparse or (p.dtype, p.device) != (view.dtype, view.device):
+                    raise ValueError(f"the gradient of {name} must be dense, float32 and on {view.device}")
+                p.grad = view if p.grad.data_ptr() == view.data_ptr() else view.copy_(p.grad)
+
+    def not_finite(self) -> list[str]:
+        """The parameters whose gradients hold NaN or infinity. Waits for the device."""
+        return [name for name, view in self.views.items() if not view.isfinite().all()]

@@ -1,0 +1,1 @@
+"""The trainer, the loop that drives it, and saving and resuming."""

@@ -1,0 +1,1 @@
+"""Configs, weights, adapters and tokenizer files on disk and on the Hub."""

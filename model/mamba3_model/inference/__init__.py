@@ -1,0 +1,1 @@
+"""A language model over a pool of state slots, for the runtime."""

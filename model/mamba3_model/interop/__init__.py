@@ -1,0 +1,1 @@
+"""Layers and checkpoints from other implementations of Mamba-3."""

@@ -1,0 +1,228 @@
+"""The Mamba-3 language model, under upstream's parameter names."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mamba3_model.checkpoint.config import Mamba3Config
+from mamba3_model.checkpoint.files import read_checkpoint, write_checkpoint
+from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
+from mamba3_model.checkpoint.weights import HEAD, check_dtype, fill, fit_weights
+from mamba3_model.layers.checks import check_integers
+from mamba3_model.layers.mixer import Mamba3, zero_padding
+from mamba3_model.layers.norms import LayerNorm, RMSNorm
+from mamba3_model.ops.reference import LayerState
+
+
+class LMOutput(NamedTuple):
+    logits: Tensor  # (batch, time or count, padded vocabulary)
+    state: list[LayerState]
+
+
+def _norm(config: Mamba3Config, **factory: Any) -> RMSNorm | LayerNorm:
+    return (RMSNorm if config.rms_norm else LayerNorm)(config.d_model, config.norm_eps, **factory)
+
+
+class GatedMLP(nn.Module):
+    def __init__(self, width: int, hidden: int, **factory: Any) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, 2 * hidden, bias=False, **factory)
+        self.fc2 = nn.Linear(hidden, width, bias=False, **factory)
+
+    def forward(self, x: Tensor) -> Tensor:
+        value, gate = self.fc1(x).chunk(2, -1)
+        return self.fc2(value * F.silu(gate))
+
+
+class Block(nn.Module):
+    """A pre-norm mixer and, unless `mlp` is None, a pre-norm MLP, on a float32 residual."""
+
+    def __init__(self, config: Mamba3Config, index: int, **factory: Any) -> None:
+        super().__init__()
+        self.norm = _norm(config, **factory)
+        self.mixer = Mamba3(
+            config.d_model,
+            **config.ssm_cfg,
+            layer_idx=index,
+            a_activation=config.a_activation,
+            projection_bias=config.projection_bias,
+            scan_norm_eps=config.norm_eps,
+            **factory,
+        )
+        self.mlp: GatedMLP | None = None
+        if config.mlp_width:
+            self.norm2 = _norm(config, **factory)
+            self.mlp = GatedMLP(config.d_model, config.mlp_width, **factory)
+
+    def forward(
+        self,
+        residual: Tensor,
+        state: LayerState | None = None,
+        lengths: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+    ) -> tuple[Tensor, LayerState]:
+        dtype = self.mixer.in_proj.weight.dtype
+        y, state = self.mixer.stream(self.norm(residual).to(dtype), state, lengths, cu_seqlens)
+        residual = residual + y
+        if self.mlp is not None:
+            residual = residual + self.mlp(self.norm2(residual).to(dtype))
+        return residual, state
+
+
+class Backbone(nn.Module):
+    """Token ids to normalised hidden vectors and the next state."""
+
+    def __init__(self, config: Mamba3Config, **factory: Any) -> None:
+        super().__init__()
+        self.vocab_size = config.vocab_size
+        table = torch.empty(config.padded_vocab_size, config.d_model, **factory)
+        self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
+        self.layers = nn.ModuleList(Block(config, index, **factory) for index in range(config.n_layer))
+        self.norm_f = _norm(config, **factory)
+        if not table.is_meta:
+            nn.init.normal_(self.embedding.weight, std=0.02)
+            for name, parameter in self.layers.named_parameters():
+                # Upstream initialises twice, and the pass that stands counts one residual branch a block.
+                if name.endswith(("out_proj.weight", "fc2.weight")):
+                    parameter.data /= math.sqrt(config.n_layer)
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        state: Sequence[LayerState] | None = None,
+        *,
+        lengths: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> tuple[Tensor, list[LayerState]]:
+        axes = ("batch", "time")
+        if lengths is not None:
+            check_integers("input_ids", input_ids, axes)
+            input_ids = zero_padding(input_ids, lengths)
+        check_integers("input_ids", input_ids, axes, self.vocab_size - 1)
+        if positions is not None:
+            check_integers("positions", positions, (input_ids.shape[0], "count"), input_ids.shape[1] - 1)
+        if state is not None and len(state) != len(self.layers):
+            raise ValueError(f"the state has {len(state)} layers and the model {len(self.layers)}")
+
+        embedded = self.embedding(input_ids)
+        residual = embedded.to(torch.promote_types(embedded.dtype, torch.float32))
+        states = []
+        for index, layer in enumerate(self.layers):
+            residual, after = layer(residual, None if state is None else state[index], lengths, cu_seqlens)
+            states.append(after)
+        if positions is not None:
+            residual = residual.gather(1, positions.long()[..., None].expand(-1, -1, residual.shape[-1]))
+        return self.norm_f(residual).to(embedded.dtype), states
+
+
+class Mamba3LM(nn.Module):
+    """A stack of Mamba-3 blocks between an embedding and a linear head."""
+
+    _tokenizer_files = TokenizerFiles({}, None)
+
+    def __init__(
+        self, config: Mamba3Config, device: torch.device | str | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        super().__init__()
+        self.config = config
+        self.backbone = Backbone(config, device=device, dtype=dtype)
+        device = "meta" if config.tie_embeddings else device
+        self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, device, dtype)
+        self._tie()
+
+    def _tie(self) -> None:
+        if self.config.tie_embeddings:
+            self.lm_head.weight = self.backbone.embedding.weight
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        state: Sequence[LayerState] | None = None,
+        *,
+        lengths: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        positions: Tensor | None = None,
+    ) -> LMOutput:
+        """Logits for (batch, time) ids, continuing from `state`, which is left as it was.
+
+        Rows may be padded (`lengths`), or packed into a batch of 1 (`cu_seqlens`). `positions`,
+        (batch, count), picks the tokens whose logits are computed. Logits of padding mean nothing.
+        """
+        hidden, state = self.backbone(
+            input_ids, state, lengths=lengths, cu_seqlens=cu_seqlens, positions=positions
+        )
+        return LMOutput(self.lm_head(hidden), state)
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str],
+        dtype: torch.dtype | None = torch.float32,
+        a_activation: str | None = None,
+        *,
+        revision: str | None = None,
+    ) -> Mamba3LM:
+        """Load a folder or a Hugging Face id onto the CPU. `dtype=None` keeps the checkpoint's."""
+        check_dtype(dtype)
+        config, tensors, origin, tokenizer_files = read_checkpoint(source, a_activation, revision)
+        try:
+            # The tensors map the files. Copying them keeps the model safe from later writes to those.
+            model = cls._assemble(config, tensors, dtype, copy=True)
+        except ValueError as error:
+            raise ValueError(f"{origin}: {error}") from None
+        model._tokenizer_files = tokenizer_files
+        return model
+
+    @classmethod
+    def from_weights(
+        cls, config: Mamba3Config, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
+    ) -> Mamba3LM:
+        """Build a model on these very tensors, where they are. Only a change of dtype copies one."""
+        check_dtype(dtype)
+        return cls._assemble(config, tensors, dtype, copy=False)
+
+    @classmethod
+    def _assemble(
+        cls, config: Mamba3Config, tensors: Mapping[str, Tensor], dtype: torch.dtype | None, copy: bool
+    ) -> Mamba3LM:
+        model = cls(config, device="meta")
+        fill(model, tensors, dtype, copy)
+        model._tie()
+        return model.eval()
+
+    def _check_as_configured(self) -> None:
+        """Refuse an edit that a model built from the config and the weights would lack."""
+        parts = dict(self.named_modules(remove_duplicate=False))
+        for name, blank in Mamba3LM(self.config, device="meta").named_modules():
+            if not name or (part := parts.get(name)) is None:  # its weights will be missed
+                continue
+            if type(part).forward is not type(blank).forward:
+                raise ValueError(
+                    f"{name} is a {type(part).__name__}, and the config describes a {type(blank).__name__}: "
+                    "undo that or, for an adapter, call merge_lora first"
+                )
+            if any(getattr(part, key, None) != getattr(blank, key, None) for key in ("shape", "eps")):
+                raise ValueError(f"{name} has other settings than the config gives: change the config too")
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Write `config.json` and `model.safetensors` in place of any earlier checkpoint in `folder`.
+
+        The tokenizer files that the model was loaded with go there too, unless it has a tokenizer already.
+        """
+        blanks = dict(Mamba3LM(self.config, device="meta").named_parameters())
+        tensors = self.state_dict()
+        try:  # what could not be loaded again must not replace what can
+            self._check_as_configured()
+            fit_weights(blanks, tensors, tensors[HEAD].dtype, copy=False)
+        except ValueError as error:
+            raise ValueError(f"nothing was saved to {folder}: {error}") from None
+        tokenizer = self._tokenizer_files.under(self.config)
+        write_checkpoint(folder, self.config, {name: tensors[name] for name in blanks}, tokenizer)

@@ -1,0 +1,1 @@
+"""The scan as a PyTorch function: its reference and its kernels."""

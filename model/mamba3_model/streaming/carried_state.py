@@ -1,0 +1,136 @@
+"""Carrying the state of a module's Mamba-3 layers for it, so that its `forward` needn't know of any."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from mamba3_model.ops import gpu
+from mamba3_model.ops.reference import LayerState
+from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan.loader import load_scan
+
+if TYPE_CHECKING:
+    from mamba3_model.layers.mixer import Mamba3
+
+
+class _Hook(threading.local):
+    """By thread, so that others may go on using a module while it is streamed."""
+
+    def __init__(self) -> None:
+        self.scan: Callable[..., tuple[Tensor, Any]] | None = None
+
+
+hook = _Hook()
+
+
+@contextmanager
+def intercepted(replacement: Callable[..., tuple[Tensor, Any]]) -> Iterator[None]:
+    """Layers call `replacement(layer, proj, state, lengths, cu_seqlens)` in place of their scan."""
+    before, hook.scan = hook.scan, replacement
+    try:
+        yield
+    finally:
+        hook.scan = before
+
+
+@dataclass(frozen=True)
+class Use:
+    """One call of a layer within a module's `forward`. A layer that is called twice has two states."""
+
+    name: str  # of the layer in the module
+    index: int | None  # of its state, or None if it starts fresh
+    rows: int = 1  # a stream; the layer's batch axis is (rows / inner, streams, inner), flattened
+    inner: int = 1
+    steps: int = 1  # a frame
+
+
+# From `in_proj`'s output and its rows' lengths to `out_proj`'s input. A stream's rows lie together.
+Advance = Callable[[Use, "Mamba3", Tensor, Tensor | None], Tensor]
+
+
+@contextmanager
+def threaded(
+    module: nn.Module, uses: Sequence[Use], lengths: Tensor, time: int, advance: Advance
+) -> Iterator[None]:
+    """Hand each scan of one call of `module` to `advance`. `lengths` are the streams', in frames."""
+    pending, streams = iter(uses), lengths.shape[0]
+
+    def step(layer: Mamba3, proj: Tensor, *_: object) -> tuple[Tensor, None]:
+        use = next(pending, None)
+        if use is None or module.get_submodule(use.name) is not layer:
+            raise ValueError("forward must call the same Mamba3 layers in the same order, whatever its input")
+        if use.index is None:
+            return advance(use, layer, proj, None), None
+        if proj.shape[0] != streams * use.rows or proj.shape[1] != time * use.steps:
+            raise ValueError(
+                f"layer {use.name!r} got (batch, time) = {tuple(proj.shape[:2])}, and its state is for "
+                f"{(streams * use.rows, time * use.steps)}"
+            )
+        own = lengths if use.steps == 1 else lengths * use.steps
+        own = own if use.rows == 1 else own[:, None].expand(-1, use.rows).reshape(-1)
+        if (outer := use.rows // use.inner) == 1:
+            return advance(use, layer, proj, own), None
+        out = advance(use, layer, _swap(proj, (outer, streams, use.inner)), own)
+        return _swap(out, (streams, outer, use.inner)), None
+
+    with intercepted(step):
+        yield
+    if missed := next(pending, None):
+        raise ValueError(f"forward must call the same Mamba3 layers every time, and left out {missed.name!r}")
+
+
+def _swap(x: Tensor, factors: tuple[int, int, int]) -> Tensor:
+    return x.reshape(*factors, *x.shape[1:]).transpose(0, 1).reshape(x.shape)
+
+
+class PooledLayers:
+    """`slots` streams' state for a module's layers, where they are. Each part is (slots, rows, ...).
+
+    The pools are plain: a ring's tokens would be read with whatever weights the module has by then.
+    """
+
+    def __init__(self, module: nn.Module, uses: Sequence[Use], slots: int) -> None:
+        self.state: list[LayerState] = []
+        self._pools: list[LayerState] = []  # the same memory, as (slots * rows, ...)
+        self._offsets: list[Tensor] = []
+        for use in uses:
+            if use.index is not None:
+                layer: Any = module.get_submodule(use.name)
+                self._pools.append(LayerState.zeros(layer.shape, slots * use.rows, layer.D.device))
+                self.state.append(LayerState(*(x.unflatten(0, (slots, use.rows)) for x in self._pools[-1])))
+                self._offsets.append(torch.arange(use.rows, dtype=torch.int32, device=layer.D.device))
+
+    def advance(self, slots: Tensor, use: Use, layer: Mamba3, proj: Tensor, lengths: Tensor | None) -> Tensor:
+        """An `Advance`, given the streams' int32 slots. On the kernels it never synchronises."""
+        params, shape = layer.scan_parameters(), layer.shape
+        if use.index is None or lengths is None:
+            return scan(proj, params, shape)[0]
+        pool = self._pools[use.index]
+        if use.rows > 1:
+            slots = self._offsets[use.index].add(slots[:, None], alpha=use.rows).flatten()
+        if proj.dtype in gpu.DTYPES and (device := gpu.device_of(proj)):
+            out = gpu.empty((*proj.shape[:2], shape.inner), proj.dtype, proj)
+            gpu.run(
+                device,
+                load_scan(device, shape, gpu.DTYPES[proj.dtype]).forward(proj.shape[0], proj.shape[1]),
+                proj=gpu.readable(proj),
+                params=gpu.flatten_parameters(params, shape),
+                out=out,
+                slots=slots,
+                lengths=lengths.contiguous(),
+                capacity=len(pool.ssm),
+                **pool._asdict(),
+            )
+            return out
+        slots = slots.long()  # rows of length 0 share a spare slot, and write back what they read
+        out, after = scan(proj, params, shape, LayerState(*(part[slots] for part in pool)), lengths)
+        for part, value in zip(pool, after, strict=True):
+            part[slots] = value.float()
+        return out

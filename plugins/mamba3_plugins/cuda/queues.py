@@ -1,0 +1,178 @@
+"""A CUDA context and stream, which may be someone else's, and the memory and graphs made in them."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import numpy as np
+
+from mamba3_plugins.cuda import driver
+
+LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's two default streams; 0 means the first
+
+
+class NoSuchGpuError(ValueError):
+    """A GPU was named that this machine does not have."""
+
+
+class Resource:
+    """Something that the driver made. It is given back by `release`, or when the last reference goes."""
+
+    def __init__(self, context: int, handle: int, destroy: Callable[[int], object]) -> None:
+        self.handle = handle
+        self.release = weakref.finalize(self, _destroy, context, handle, destroy)
+        self.release.atexit = False  # by then the context's owner may have destroyed it
+
+
+def _destroy(context: int, handle: int, destroy: Callable[[int], object]) -> None:
+    with suppress(RuntimeError), entered(context):  # a context that has failed or gone takes it along
+        destroy(handle)
+
+
+def is_current(context: int) -> bool:
+    return int(driver.call("cuCtxGetCurrent")) == context
+
+
+@contextmanager
+def entered(context: int) -> Iterator[None]:
+    """Make `context` current on this thread, and then put back what was."""
+    if is_current(context):
+        yield
+        return
+    driver.call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        driver.call("cuCtxPopCurrent")
+
+
+@functools.cache
+def primary_context(ordinal: int) -> int:
+    """The context that torch, CuPy and the CUDA runtime share on a GPU."""
+    if ordinal >= (count := driver.call("cuDeviceGetCount")):
+        raise NoSuchGpuError(f"there is no cuda:{ordinal}: this machine has cuda:0 to cuda:{count - 1}")
+    return int(driver.call("cuDevicePrimaryCtxRetain", driver.call("cuDeviceGet", ordinal)))
+
+
+def stream_handle(stream: Any) -> int:
+    """The handle of a stream of torch, CuPy, PyCUDA or cuda-python, or a handle as it is."""
+    if hasattr(stream, "__cuda_stream__"):
+        protocol = stream.__cuda_stream__
+        return int((protocol() if callable(protocol) else protocol)[1])
+    handle = next(
+        (getattr(stream, n) for n in ("cuda_stream", "ptr", "handle") if hasattr(stream, n)), stream
+    )
+    if isinstance(handle, bool | float) or not hasattr(handle, "__int__") or not 0 <= int(handle) < 2**64:
+        raise ValueError(f"cuda_stream must be a CUDA stream or its handle, not {stream!r}")
+    return int(handle)
+
+
+class Queue:
+    """Work in order on one stream: the given one, or a new one that follows the legacy default stream.
+
+    Its context is the stream's, else the current one if that is on GPU `ordinal`, else the primary one.
+    Every method may be called from any thread, whatever context is current there.
+    """
+
+    def __init__(self, ordinal: int | None = None, stream: int | None = None) -> None:
+        explicit = stream is not None and stream > PER_THREAD_STREAM
+        self.context = int(
+            driver.call("cuStreamGetCtx", stream) if explicit else driver.call("cuCtxGetCurrent")
+        )
+        self.ordinal = int(self._call("cuCtxGetDevice")) if self.context else -1
+        if not self.context or ordinal not in (None, self.ordinal):
+            if explicit:
+                raise ValueError(f"cuda_stream is on cuda:{self.ordinal}, and the device is cuda:{ordinal}")
+            self.ordinal = ordinal or 0
+            self.context = primary_context(self.ordinal)
+        self.borrowed = stream is not None
+        self._own = self._new_stream(blocking=True) if stream is None else None
+        self.stream = self._own.handle if self._own else stream or 0
+        self._side: Resource | None = None
+
+    def _call(self, function: str, *args: Any) -> Any:
+        with entered(self.context):
+            return driver.call(function, *args)
+
+    def _new_stream(self, blocking: bool) -> Resource:
+        handle = int(self._call("cuStreamCreate", 0 if blocking else 1))
+        return Resource(self.context, handle, functools.partial(driver.call, "cuStreamDestroy"))
+
+    def allocate(self, size: int) -> Resource:
+        """Device memory, at `handle`, which is a multiple of 256."""
+        with entered(self.context):
+            device = driver.current()
+            return Resource(self.context, device.allocate(size), device.free)
+
+    def upload(self, address: int, array: np.ndarray) -> None:
+        """From a contiguous array, which may change as soon as this returns: the driver stages it."""
+        if array.nbytes:
+            self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
+
+    def download(self, address: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+        """Waits for the stream."""
+        array = np.empty(shape, dtype)
+        if array.nbytes:
+            self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
+        self.synchronize()
+        return array
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        if size:
+            self._call("cuMemcpyAsync", target, source, size, self.stream)
+
+    def zero(self, address: int, size: int) -> None:
+        if size:
+            self._call("cuMemsetD8Async", address, 0, size, self.stream)
+
+    def synchronize(self, stream: int | None = None) -> None:
+        self._call("cuStreamSynchronize", self.stream if stream is None else stream)
+
+    def rehearse(self, work: Callable[[int], None]) -> None:
+        """Run `work(stream)` where `capture` will, so that whatever it sets up on first use is done."""
+        self._side = self._side or self._new_stream(blocking=False)  # a default stream can't be captured
+        self.synchronize()
+        with entered(self.context):
+            try:
+                work(self._side.handle)
+            finally:
+                self.synchronize(self._side.handle)
+
+    def capture(self, work: Callable[[int], None]) -> Resource:
+        """A CUDA graph of what `work(stream)` queues, once it has been rehearsed. Nothing runs."""
+        assert self._side is not None
+        stream, mode = self._side.handle, driver.api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+        with entered(self.context), no_collection():
+            driver.call("cuStreamBeginCapture", stream, mode)
+            try:
+                work(stream)
+            except BaseException:
+                with suppress(RuntimeError):
+                    driver.call("cuGraphDestroy", driver.call("cuStreamEndCapture", stream))
+                raise
+            graph = driver.call("cuStreamEndCapture", stream)
+            try:
+                handle = int(driver.call("cuGraphInstantiate", graph, 0))
+            finally:
+                driver.call("cuGraphDestroy", graph)
+        return Resource(self.context, handle, functools.partial(driver.call, "cuGraphExecDestroy"))
+
+    def replay(self, graph: Resource) -> None:
+        self._call("cuGraphLaunch", graph.handle, self.stream)
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """The collector could free device memory, which would end a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

@@ -1,0 +1,22 @@
+// residual += input, if there is one; out = norm(residual). One block a row.
+#include "dense/dense.cuh"
+
+KERNEL(THREADS, 1) ENTRY(const Args a) {
+  allow_next_launch();
+  await_previous_launch();
+  const i64 first = i64(block_index()) * COLUMNS;
+  Spread x, weight;
+  x.load((a.before ? a.before : a.residual) + first);
+  weight.load(a.norm_weight);
+  if (a.input) {
+    Vector<T, RUN> added[OWN_RUNS];
+    EACH (i, OWN_RUNS)
+      if (inside(i)) added[i] = reinterpret_cast<const Vector<T, RUN>*>(a.input + first)[own_run(i)];
+    EACH (i, OWN_RUNS) {
+      if (!inside(i)) continue;
+      EACH (e, RUN) x.run[i][e] += widen(added[i][e]);
+      reinterpret_cast<Floats<RUN>*>(a.residual + first)[own_run(i)] = x.run[i];
+    }
+  }
+  x.normalise(a.out + first, weight, a.norm_bias, shared<float[2][THREADS / 32]>());
+}

@@ -1,0 +1,126 @@
+"""The first-use check: a tuned route against the general one, on a device that we have not tested."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from mamba3_plugins.cuda import cache
+from mamba3_plugins.cuda.launch import Device, Kernel, Plan, Target
+from mamba3_plugins.scan import backward, forward, routes
+from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape, Mamba2Shape
+
+QUALIFIED = frozenset({"NVIDIA H200, NVRTC 13.0"})  # where the whole GPU test suite has passed
+BOUND = 2e-2  # relative L2 error: bf16 rounding gives about a quarter of it, a wrong kernel over ten times it
+
+
+def fault(device: Device, shape: LayerShape, dtype: str, route: str, training: bool = False) -> str:
+    """What is wrong with the route's forward or backward pass here, or "". The verdict is kept on disk."""
+    if device.identity in QUALIFIED:
+        return ""
+    kernels = _kernels(shape, dtype, route, training)
+    key = ("verdict", device.identity, [(kernel.source, kernel.files) for kernel in kernels])
+    try:
+        device.load(*kernels)
+    except RuntimeError as error:  # not a verdict: the cause, such as a lack of memory, may pass
+        return str(error)
+    return cache.cached(key, lambda: _compare(device, shape, dtype, route, training).encode()).decode()
+
+
+def _kernels(shape: LayerShape, dtype: str, route: str, training: bool) -> list[Kernel]:
+    return (
+        [*backward.kernels(shape, dtype, route).values()]
+        if training
+        else forward.kernels(shape, dtype, route)
+    )
+
+
+def _compare(device: Device, shape: LayerShape, dtype: str, route: str, training: bool) -> str:
+    device.load(*_kernels(shape, dtype, "general", training), *_kernels(shape, dtype, route, training))
+    time = 2 * forward.MIN_SEGMENT_CHUNKS * routes.chunk_tokens(shape) + 3
+    arrays = _inputs(shape, time, training)
+    dtypes = {name: dtype if name.endswith(("proj", "out")) else "f32" for name in arrays}
+    inputs = {name: _encode(array, dtypes[name]) for name, array in arrays.items()}
+    inputs["lengths"] = np.array([time, 21], np.int32).tobytes()
+    outputs = (
+        ["d_proj", "d_params", *(f"d_first_{part}" for part in STATE_PARTS)]
+        if training
+        else ["out", *STATE_PARTS]
+    )
+
+    def results(plan: Plan) -> dict[str, np.ndarray]:
+        values = {
+            name: _decode(data, dtypes[name]) for name, data in _run(device, plan, inputs, outputs).items()
+        }
+        return {name: np.exp(1j * value) if name == "angle" else value for name, value in values.items()}
+
+    def plans(route: str) -> list[Plan]:
+        if training:
+            return [backward.plan(shape, dtype, device.target, route, 2, time)]
+        targets = (
+            Target(device.target.arch, count) for count in (1, 4 * shape.heads)
+        )  # whole, and in segments
+        return [forward.plan(shape, dtype, target, route, 2, time) for target in targets]
+
+    wanted = results(plans("general")[0])
+    for plan in plans(route):
+        for name, got in results(plan).items():
+            error = float(np.linalg.norm(got - wanted[name]) / (np.linalg.norm(wanted[name]) + 1e-30))
+            if math.isnan(error) or error > BOUND:
+                return f"{name} is off by {error:.2g}"
+    return ""
+
+
+def _inputs(shape: LayerShape, time: int, training: bool) -> dict[str, np.ndarray]:
+    """Every tensor of a call on two rows, by field of Args."""
+    random = np.random.default_rng(0)
+    params = {name: random.normal(0.5, 0.5, size) for name, size in shape.parameters.items()}
+    params["dt_bias"] -= 4  # a long memory, so that the carried state counts
+    arrays = {
+        "proj": random.normal(size=(2, time, shape.width)),
+        "params": np.concatenate([value.ravel() for value in params.values()]),
+        "out": np.full((2, time, shape.inner), np.nan),
+        **{part: random.normal(size=(2, *size)) for part, size in shape.state.items()},
+    }
+    if isinstance(shape, Mamba2Shape):  # which takes dt as it is, so it must not be negative
+        dt = arrays["proj"][..., sum(shape.splits[:4]) :]
+        dt[:] = 0.003 * abs(dt)
+    if training:
+        arrays |= {
+            "first_k": arrays["k"],
+            "first_v": arrays["v"],
+            "d_out": random.normal(size=arrays["out"].shape),
+        }
+        arrays |= {f"d_last_{part}": random.normal(size=arrays[part].shape) for part in STATE_PARTS}
+        arrays |= {f"d_first_{part}": arrays[part] * np.nan for part in STATE_PARTS}
+        arrays |= {"d_proj": arrays["proj"] * 0, "d_params": arrays["params"] * np.nan}
+    return arrays
+
+
+def _run(device: Device, plan: Plan, inputs: Mapping[str, bytes], outputs: Iterable[str]) -> dict[str, bytes]:
+    with contextlib.ExitStack() as stack:
+
+        def allocate(size: int) -> int:
+            stack.callback(device.free, address := device.allocate(size))
+            return address
+
+        addresses = {name: allocate(len(data)) for name, data in inputs.items()}
+        for name, data in inputs.items():
+            device.write(addresses[name], data)
+        plan.run(device, 0, allocate(plan.workspace_bytes), capacity=2, **addresses)
+        return {name: device.read(addresses[name], len(inputs[name])) for name in outputs}
+
+
+def _encode(values: np.ndarray, dtype: str) -> bytes:
+    if dtype == "bf16":
+        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).tobytes()
+    return values.astype(np.float16 if dtype == "f16" else np.float32).tobytes()
+
+
+def _decode(data: bytes, dtype: str) -> np.ndarray:
+    if dtype == "bf16":
+        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
+    return np.frombuffer(data, np.float16 if dtype == "f16" else np.float32).astype(np.float64)

@@ -1,0 +1,1 @@
+"""The stored formats: bundles, engine records and snapshots."""

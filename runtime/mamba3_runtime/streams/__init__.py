@@ -1,0 +1,1 @@
+"""The runtime and its streams: checking calls and batching them for a back end."""

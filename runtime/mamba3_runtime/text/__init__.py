@@ -1,0 +1,1 @@
+"""Tokenizers, sampling and text generation."""

@@ -1,0 +1,58 @@
+"""The kernels that run before and after an engine."""
+
+import numpy as np
+import pytest
+import torch
+
+from mamba3_model.ops import gpu
+from mamba3_plugins.cuda import compiler
+from mamba3_plugins.pools import move_state
+from mamba3_plugins.sampling import pick as pick_plan
+from mamba3_runtime.text.sampling import GREEDY, Draw, pick
+from tests.kernels import bench  # noqa: F401
+
+
+def picked(bench, logits, draws, vocab_size):  # noqa: F811
+    plan = pick_plan(len(logits), logits.shape[1], vocab_size)
+    bench.device.load(*plan.kernels)
+    rows, tokens = bench.empty(logits.shape, torch.float32), bench.empty((len(logits),), torch.int32)
+    rows.copy_(torch.from_numpy(logits))
+    draws = draws and torch.tensor(draws, dtype=torch.float64, device=bench.torch_device)
+    gpu.run(bench.device, plan, logits=rows, draws=draws, tokens=tokens)
+    return tokens.tolist()
+
+
+@pytest.mark.parametrize(("width", "vocab_size"), [(256, 250), (5008, 5003)])
+def test_pick_takes_the_token_that_the_host_does(bench, width, vocab_size):  # noqa: F811
+    random = np.random.default_rng(0)
+    draws = [GREEDY] + [
+        Draw(temperature, top_k, top_p, uniform)
+        for temperature in (0.3, 5)
+        for top_k, top_p in ((0, 1), (7, 1), (0, 0.8), (40, 0.5), (2**31, 1e-9))
+        for uniform in (0, random.random())
+    ]
+    logits = random.normal(0, 3, (2 * len(draws), width)).astype(np.float32)
+    logits[len(draws) :] = logits[len(draws) :].round() - 20  # many ties, all below zero
+    logits[:, vocab_size:] = 100
+    want = [pick(row, draw, vocab_size) for row, draw in zip(logits, draws * 2, strict=True)]
+    assert picked(bench, logits, draws * 2, vocab_size) == want
+
+
+def test_pick_reports_any_logit_that_is_not_finite(bench):  # noqa: F811
+    logits = np.zeros((5, 256), np.float32)
+    logits[0, 3], logits[1, 255], logits[2, 0], logits[3, 0], logits[4, 9] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+        -0.0,
+        3e38,
+    )
+    assert picked(bench, logits, None, 250) == [-1, -1, -1, 0, 9]
+
+
+@pytest.mark.parametrize("arch", [75, 87, 120])
+def test_they_compile(arch):
+    for plan in (pick_plan(1, 128256, 128256), move_state(1, 1, False)):
+        for kernel in plan.kernels:
+            code, report = compiler.compile_kernel(kernel, arch)
+            assert code and "0 bytes spill stores" in report
