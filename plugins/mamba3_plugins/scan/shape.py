@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from mamba3_plugins.state import StateSpec
+
 A_ACTIVATIONS = ("heavy_tail", "softplus")
 STATE_PARTS = ("angle", "ssm", "k", "v")
 ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2}
@@ -79,6 +81,11 @@ class LayerShape:
         """One stream's state. Every part is float32, and zero for a new stream."""
         h, p, n = self.heads, self.head_dim, self.state_size
         return {"angle": (h, self.angles), "ssm": (h, p, n), "k": (self.rank, h, n), "v": (h, p)}
+
+    @property
+    def state_spec(self) -> tuple[StateSpec, ...]:
+        """The same state, as the layer declares it to pools, snapshots and graphs."""
+        return tuple(StateSpec(name, shape) for name, shape in self.state.items())
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,14 @@
+"""How a layer declares the state that it carries between calls."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One tensor of one stream's state, without a batch axis. It is all zeros in a new stream."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str = "f32"
