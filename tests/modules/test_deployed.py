@@ -14,7 +14,7 @@ from mamba3_runtime import Runtime, Scheduler
 from tests import standin
 from tests.modules import zoo
 from tests.modules.zoo import assert_same, frames, offline, sequence
-from tests.serving.helpers import INFER, in_process
+from tests.runtime.serving import INFER, in_process
 from tests.support import ROOT
 
 

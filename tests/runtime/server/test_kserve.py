@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from tests.serving.helpers import (
+from tests.runtime.serving import (
     INFER,
     NAME,
     assert_continues,

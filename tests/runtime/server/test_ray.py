@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.serving.helpers import (
+from tests.runtime.serving import (
     NAME,
     TEXT_BUNDLE,
     Endpoint,

@@ -10,7 +10,7 @@ import pytest
 from mamba3_cli import main
 from mamba3_export import export_triton
 from mamba3_runtime.bundle.manifest import TensorSpec, read_manifest, write_manifest
-from tests.serving.helpers import TEXT_BUNDLE, assert_continues
+from tests.runtime.serving import TEXT_BUNDLE, assert_continues
 
 pytest.importorskip("grpc")
 schema = pytest.importorskip("tritonclient.grpc").model_config_pb2

@@ -16,7 +16,7 @@ triton = pytest.importorskip("tritonclient.http")
 from mamba3_runtime import Scheduler  # noqa: E402
 from mamba3_runtime.bundle.manifest import TENSOR_DTYPES, TensorSpec, read_manifest  # noqa: E402
 from mamba3_runtime.server import create_app, wire  # noqa: E402
-from tests.serving.helpers import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
+from tests.runtime.serving import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
 
 
 def as_input(spec, array, binary=True):

@@ -1,6 +1,6 @@
 """The real lm-evaluation-harness against a real server. It brings some 70 packages, so it is not in `dev`:
 
-pip install 'lm-eval[api]' && pytest -m large tests/serving/test_lm_eval.py
+pip install 'lm-eval[api]' && pytest -m large tests/runtime/server/test_lm_eval.py
 """
 
 import json
@@ -13,7 +13,7 @@ import torch
 
 from mamba3_export import export_checkpoint
 from mamba3_model import Mamba3LM
-from tests.serving.helpers import NAME, in_process
+from tests.runtime.serving import NAME, in_process
 from tests.support import ROOT
 
 pytestmark = [pytest.mark.large, pytest.mark.skipif(not shutil.which("lm_eval"), reason="needs lm-eval[api]")]

@@ -21,8 +21,7 @@ from mamba3_runtime import (
 from mamba3_runtime.scheduling import quota
 from mamba3_runtime.scheduling.worker import MAX_UNREAD
 from tests.bundles import golden_bundle
-from tests.runtime.targets import nan_snapshot, reference, tokens
-from tests.serving.helpers import (
+from tests.runtime.serving import (
     TEXT_BUNDLE,
     alone,
     assert_continues,
@@ -32,6 +31,7 @@ from tests.serving.helpers import (
     solo_tokens,
     until,
 )
+from tests.runtime.targets import nan_snapshot, reference, tokens
 from tests.support import LOGITS_BOUND, error
 
 ENDLESS = 10**6

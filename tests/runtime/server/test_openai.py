@@ -10,7 +10,7 @@ openai = pytest.importorskip("openai")
 from mamba3_runtime import Sampler, Scheduler, generate  # noqa: E402
 from mamba3_runtime.server import create_app  # noqa: E402
 from tests.bundles import golden_bundle  # noqa: E402
-from tests.serving.helpers import NAME, alone, in_thread, load, log_softmax, solo, solo_tokens, until  # noqa: E402
+from tests.runtime.serving import NAME, alone, in_thread, load, log_softmax, solo, solo_tokens, until  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client, of every completion
 PROMPT = "Mamba é"

@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from tests.bundles import golden_bundle
+from tests.runtime.serving import INFER, in_process, inference, solo, until
 from tests.runtime.targets import tokens
-from tests.serving.helpers import INFER, in_process, inference, solo, until
 from tests.support import LOGITS_BOUND, error
 
 pytest.importorskip("fastapi")

@@ -10,7 +10,7 @@ pytest.importorskip("fastapi")
 from mamba3_cli import main
 from mamba3_runtime.server.sequences import Key, Sequences
 from mamba3_runtime.server.store import INDEX, Store
-from tests.serving.helpers import (
+from tests.runtime.serving import (
     INFER,
     TEXT_BUNDLE,
     assert_continues,

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from mamba3_runtime import generate
-from tests.serving.helpers import NAME, TEXT_BUNDLE, alone, in_thread, solo
+from tests.runtime.serving import NAME, TEXT_BUNDLE, alone, in_thread, solo
 from tests.support import ROOT
 
 
