@@ -20,7 +20,7 @@ from mamba3_export.trace.tracer import trace
 from mamba3_files import atomic_folder, read_json
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
-from mamba3_runtime.backends.pytorch.survey import plain_torch
+from mamba3_model.streaming.analysis import plain_torch
 from mamba3_runtime.bundle.manifest import ENGINE, ENGINE_RECORD, EXPECTED, MANIFEST, WEIGHTS, write_manifest
 from mamba3_runtime.text.tokenizer import Tokenizer, find_tokenizer
 

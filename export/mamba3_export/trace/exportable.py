@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from mamba3_export import ExportError
 from mamba3_model import LayerState, Mamba3, Mamba3LM
 from mamba3_model.layers.checks import forward_is_altered
+from mamba3_model.streaming.analysis import NotStreamable, Scan, own_dtype, reference
 from mamba3_model.streaming.carried_state import Use, intercepted
+from mamba3_model.streaming.equivalence import analyze
 from mamba3_plugins.scan.shape import STATE_PARTS
-from mamba3_runtime.backends.pytorch.live import language_manifest
-from mamba3_runtime.backends.pytorch.streaming import examine
-from mamba3_runtime.backends.pytorch.survey import NotStreamable, Scan, own_dtype, reference
+from mamba3_runtime.backends.pytorch.live import language_manifest, module_manifest
 from mamba3_runtime.bundle.manifest import Manifest
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -118,21 +118,25 @@ class AnyModule(Subject):
         self, module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool
     ) -> None:
         try:
-            self._survey = survey = examine(module, example_inputs, dtype, whole_sequence)
+            self._analysis = analysis = analyze(module, example_inputs, dtype, whole_sequence)
         except NotStreamable as error:
             raise ExportError(f"no bundle was written: {error}") from error
-        super().__init__(survey.module, survey.weights, survey.manifest)
-        if clash := survey.weights.keys() & self.axes().keys():
+        super().__init__(analysis.module, analysis.weights, module_manifest(analysis))
+        if clash := analysis.weights.keys() & self.axes().keys():
             raise ValueError(f"{min(clash)!r} names both a weight and an input or output: rename one")
-        if survey.manifest.whole_calls:  # it may not take every length
-            self.trace_time, self.expected_time, self.trial_time = survey.time, survey.time, survey.time - 1
-            if survey.signature.time > survey.time:  # forward may take another branch at the example's length
-                self.trial_time = survey.signature.time
+        if analysis.whole_calls:  # it may not take every length
+            self.trace_time, self.expected_time, self.trial_time = (
+                analysis.time,
+                analysis.time,
+                analysis.time - 1,
+            )
+            if analysis.signature.time > analysis.time:  # forward may branch on the length
+                self.trial_time = analysis.signature.time
 
     def forward(self, inputs: Tensors) -> Tensors:
-        results = self._survey.run(inputs, self.scan)
+        results = self._analysis.run(inputs, self.scan)
         return results | {x.name: results[x.name].clone() for x in self.manifest.outputs}  # two may be one
 
     def example(self, lengths: list[int], time: int, generator: torch.Generator) -> Tensors:
-        inputs = self._survey.signature.draw(len(lengths), time, generator)
+        inputs = self._analysis.signature.draw(len(lengths), time, generator)
         return inputs | {"lengths": torch.tensor(lengths, dtype=torch.int32)}

@@ -13,6 +13,7 @@ from typing import Any
 
 from mamba3_files import atomic_file, read_json
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
+from mamba3_plugins.tensors import TensorSpec
 from mamba3_runtime.bundle.records import parse_record
 from mamba3_runtime.text.tokenizer import ByteTokenizer, FileTokenizer, Tokenizer
 
@@ -26,7 +27,6 @@ ENGINE, ENGINE_RECORD = "model.engine", "engine.json"  # added by `mamba3 build`
 EXPECTED = "expected.safetensors"
 TOKENIZER = "tokenizer.json"
 KINDS = LANGUAGE_MODEL, MODULE = "language_model", "module"
-TENSOR_DTYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 _FIX = "copy the bundle afresh or export it again"
@@ -34,28 +34,6 @@ _FIX = "copy the bundle afresh or export it again"
 
 class BundleError(ValueError):
     """A bundle is missing, damaged, or too new for this release."""
-
-
-@dataclass(frozen=True)
-class TensorSpec:
-    """A named input or output: (batch, time, *shape) if it comes per token, (batch, *shape) if per call."""
-
-    name: str
-    dtype: str  # NumPy's name
-    shape: tuple[int, ...] = ()
-    per: str = "token"
-    limit: int | None = None  # of an input that indexes a table: its values are from 0 to one less
-
-    def __post_init__(self) -> None:
-        if self.dtype not in TENSOR_DTYPES:
-            raise ValueError(f"dtype must be one of {TENSOR_DTYPES}, not {self.dtype!r}")
-        if self.per not in ("token", "call"):
-            raise ValueError(f"per must be 'token' or 'call', not {self.per!r}")
-        if any(size < 1 for size in self.shape):
-            raise ValueError(f"shape must be positive, not {list(self.shape)}")
-
-    def batched(self, rows: int, time: int) -> tuple[int, ...]:
-        return (rows, time, *self.shape) if self.per == "token" else (rows, *self.shape)
 
 
 @dataclass(frozen=True)

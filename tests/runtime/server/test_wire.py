@@ -13,8 +13,9 @@ from hypothesis.extra.numpy import arrays
 pytest.importorskip("fastapi")
 triton = pytest.importorskip("tritonclient.http")
 
+from mamba3_plugins.tensors import TENSOR_DTYPES, TensorSpec  # noqa: E402
 from mamba3_runtime import Scheduler  # noqa: E402
-from mamba3_runtime.bundle.manifest import TENSOR_DTYPES, TensorSpec, read_manifest  # noqa: E402
+from mamba3_runtime.bundle.manifest import read_manifest  # noqa: E402
 from mamba3_runtime.server import create_app, wire  # noqa: E402
 from tests.runtime.serving import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
 

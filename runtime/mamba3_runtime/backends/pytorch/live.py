@@ -24,16 +24,16 @@ from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
+from mamba3_model.streaming.analysis import ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import PooledLayers, threaded
+from mamba3_model.streaming.equivalence import analyze
+from mamba3_model.streaming.signature import Tensors
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime.backends.base import Batch
 from mamba3_runtime.backends.pytorch.backend import MAX_RECORDINGS, TorchBackend, _placed
 from mamba3_runtime.backends.pytorch.graphs import Recording
-from mamba3_runtime.backends.pytorch.signature import Tensors
 from mamba3_runtime.backends.pytorch.staging import Shape, bucket
-from mamba3_runtime.backends.pytorch.streaming import examine
-from mamba3_runtime.backends.pytorch.survey import Survey, own_dtype
-from mamba3_runtime.bundle.manifest import Bundle, LayerSpec, Manifest, fingerprint, tensor_metadata
+from mamba3_runtime.bundle.manifest import MODULE, Bundle, LayerSpec, Manifest, fingerprint, tensor_metadata
 
 _log = logging.getLogger("mamba3_runtime")
 
@@ -58,6 +58,14 @@ def language_manifest(model: Mamba3LM, dtype: str) -> Manifest:
     )
 
 
+def module_manifest(analysis: ModuleAnalysis) -> Manifest:
+    mixers: dict[str, Any] = dict(analysis.module.named_modules())
+    layers = tuple(LayerSpec(label, mixers[u.name].shape, u.rows) for label, u in analysis.stateful.items())
+    return Manifest(
+        MODULE, analysis.dtype, analysis.inputs, analysis.outputs, layers, whole_calls=analysis.whole_calls
+    )
+
+
 def open_module(
     module: Any, example_inputs: Any, slots: int, whole_sequence: bool, cuda_graphs: bool
 ) -> tuple[Bundle, TorchBackend]:
@@ -70,9 +78,9 @@ def open_module(
     if isinstance(module, Mamba3LM) and example_inputs is None and not whole_sequence:
         live = Live(module, language_manifest(module, dtype), dict(module.named_parameters()))
         return live, _LanguageBackend(live, str(device), slots, queue)
-    survey = examine(module, example_inputs, dtype, whole_sequence)
-    live = Live(module, survey.manifest, survey.weights)
-    return live, _ModuleBackend(live, survey, str(device), slots, queue, cuda_graphs)
+    analysis = analyze(module, example_inputs, dtype, whole_sequence)
+    live = Live(module, module_manifest(analysis), analysis.weights)
+    return live, _ModuleBackend(live, analysis, str(device), slots, queue, cuda_graphs)
 
 
 class _LanguageBackend(TorchBackend):
@@ -131,9 +139,15 @@ class _Watch(TorchDispatchMode):
 
 class _ModuleBackend(TorchBackend):
     def __init__(
-        self, live: Live, survey: Survey, device: str, slots: int, queue: Queue | None, replays: bool
+        self,
+        live: Live,
+        analysis: ModuleAnalysis,
+        device: str,
+        slots: int,
+        queue: Queue | None,
+        replays: bool,
     ) -> None:
-        self._module, self._signature, self._uses = live.module, survey.signature, survey.uses
+        self._module, self._signature, self._uses = live.module, analysis.signature, analysis.uses
         self._parts = list(live.module.modules())
         self._tensors = [*live.module.parameters(), *live.module.buffers()]
         self._addresses: list[int] = []

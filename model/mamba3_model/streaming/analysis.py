@@ -16,9 +16,9 @@ from mamba3_model import LayerState, Mamba3
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.carried_state import Use, intercepted, threaded
+from mamba3_model.streaming.signature import Signature, Tensors, describe
 from mamba3_plugins.scan.shape import STATE_PARTS
-from mamba3_runtime.backends.pytorch.signature import Signature, Tensors, describe
-from mamba3_runtime.bundle.manifest import MODULE, LayerSpec, Manifest, TensorSpec
+from mamba3_plugins.tensors import TensorSpec
 
 Scan = Callable[[Use, Mamba3, Tensor, Any, Any], tuple[Tensor, Any]]  # then a state and lengths, or None
 WHOLE_SEQUENCE = "pass whole_sequence=True, to carry no state and take each call as a sequence of its own"
@@ -55,7 +55,7 @@ def own_dtype(module: nn.Module) -> str:
     return gpu.DTYPES.get(next(layer.in_proj.parameters()).dtype, "f32")
 
 
-class Survey:
+class ModuleAnalysis:
     """`weights` are the tensors to store, and `module`, the copy, holds exactly their values."""
 
     def __init__(
@@ -79,7 +79,9 @@ class Survey:
         changed = self._watch({name: torch.stack([x[0], others[name][1]]) for name, x in inputs.items()})
 
         self.uses: list[Use] = []
-        layers, seen = list[LayerSpec](), Counter[str]()
+        self.stateful: dict[str, Use] = {}  # the uses that carry state, by a unique label
+        self.state: dict[str, tuple[int, ...]] = {}  # one stream's, as (rows, ...), by graph input name
+        seen = Counter[str]()
         for (name, proj), (_, shorter), (_, moved) in zip(
             first.projections, second.projections, changed.projections, strict=True
         ):
@@ -87,16 +89,16 @@ class Survey:
             if whole_sequence or layer.starts_fresh:
                 self.uses.append(Use(name, None))
                 continue
-            self.uses.append(self._folding(name, len(layers), proj, shorter, moved))
+            self.uses.append(use := self._folding(name, len(self.stateful), proj, shorter, moved))
             seen[name] += 1
             label = (name or "layer") + (f"#{seen[name]}" if seen[name] > 1 else "")
-            layers.append(LayerSpec(label, layer.shape, self.uses[-1].rows))
+            self.stateful[label] = use
+            self.state |= {f"state.{use.index}.{k}": (use.rows, *v) for k, v in layer.shape.state.items()}
         outputs = tuple(self._output(name, x, second.outputs.get(name)) for name, x in first.outputs.items())
         if clash := inputs.keys() & first.outputs.keys():
             raise ValueError(f"{min(clash)!r} names both an input and an output: rename one")
-        self.manifest = Manifest(
-            MODULE, dtype or own, signature.inputs, outputs, tuple(layers), whole_calls=bool(whole_sequence)
-        )
+        self.dtype, self.inputs, self.outputs = dtype or own, signature.inputs, outputs
+        self.whole_calls = bool(whole_sequence)
 
     def draw(self, batch: int, time: int) -> Tensors:
         return self.signature.draw(batch, time, self._generator)
@@ -113,8 +115,8 @@ class Survey:
             after.update({f"next_{name}": part for name, part in zip(names, state, strict=True)})
             return out
 
-        own = {spec.name: inputs[spec.name].clone() for spec in self.manifest.inputs}  # forward may write
-        time = own[self.manifest.timed_input].shape[1]
+        own = {spec.name: inputs[spec.name].clone() for spec in self.inputs}  # forward may write
+        time = next(own[spec.name].shape[1] for spec in self.inputs if spec.per == "token")
         with threaded(self.module, self.uses, inputs["lengths"], time, advance):
             outputs = self.signature.call(self.module, own)
         return outputs | after

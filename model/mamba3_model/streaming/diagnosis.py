@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from mamba3_runtime.backends.pytorch.survey import Scan
+from mamba3_model.streaming.analysis import Scan
 
 _LAYER = "Mamba3"
 _KINDS = {

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mamba3_runtime.bundle.manifest import TENSOR_DTYPES, TensorSpec
+from mamba3_plugins.tensors import TENSOR_DTYPES, TensorSpec
 
 Tensors = dict[str, Tensor]
 _RESERVED = ("lengths", "slots", "pools")  # the graphs' own inputs

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from itertools import pairwise
@@ -12,39 +11,41 @@ import torch
 from torch import Tensor, nn
 
 from mamba3_model import Mamba3
-from mamba3_model.streaming.carried_state import Use
-from mamba3_runtime.backends.pytorch.causes import Tape, distance, name_cause
-from mamba3_runtime.backends.pytorch.signature import Tensors
-from mamba3_runtime.backends.pytorch.survey import (
+from mamba3_model.streaming.analysis import (
     WHOLE_SEQUENCE,
+    ModuleAnalysis,
     NotStreamable,
     Scan,
-    Survey,
     plain_torch,
     reference,
 )
+from mamba3_model.streaming.carried_state import Use
+from mamba3_model.streaming.diagnosis import Tape, distance, name_cause
+from mamba3_model.streaming.signature import Tensors
 
 _STREAMS = 3
 _LEAST, _MOST = 1e-4, 1e-2  # the bound on a difference, which rises for a model that amplifies rounding
 _log = logging.getLogger("mamba3_runtime")
 
 
-def examine(module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool) -> Survey:
-    """The survey of a module that may be run as its manifest says. Raises NotStreamable of any other."""
+def analyze(
+    module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool
+) -> ModuleAnalysis:
+    """The analysis of a module that may be run as the result says. Raises NotStreamable of any other."""
     with plain_torch():
-        survey = Survey(module, example_inputs, dtype, whole_sequence)
-        comparison = _Comparison(survey, _STREAMS, survey.time)
+        analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence)
+        comparison = _Comparison(analysis, _STREAMS, analysis.time)
         comparison.check_streams_are_apart()
         if whole_sequence:
-            return survey
+            return analysis
         uncut = comparison.needs_whole_calls()
-        if survey.signature.time > survey.time:  # a window may be as long as the example
-            uncut |= _Comparison(survey, 1, survey.signature.time).needs_whole_calls()
+        if analysis.signature.time > analysis.time:  # a window may be as long as the example
+            uncut |= _Comparison(analysis, 1, analysis.signature.time).needs_whole_calls()
         if uncut:
-            fresh = next(use.name for use in survey.uses if use.index is None)
+            fresh = next(use.name for use in analysis.uses if use.index is None)
             _log.warning("Layer %r starts fresh on every call, so results depend on how calls are cut", fresh)
-            survey.manifest = dataclasses.replace(survey.manifest, whole_calls=True)
-        return survey
+            analysis.whole_calls = True
+        return analysis
 
 
 def _without_memory(use: Use, layer: Mamba3, proj: Tensor, state: Any, lengths: Any) -> tuple[Tensor, Any]:
@@ -64,9 +65,9 @@ def _blur(x: Tensor) -> Tensor:
 
 
 class _Comparison:
-    def __init__(self, survey: Survey, streams: int, time: int) -> None:
-        self._survey, self._manifest, self._streams, self._time = survey, survey.manifest, streams, time
-        self._inputs = survey.draw(streams, time)
+    def __init__(self, analysis: ModuleAnalysis, streams: int, time: int) -> None:
+        self._analysis, self._streams, self._time = analysis, streams, time
+        self._inputs = analysis.draw(streams, time)
         self._rounding: Tensors = {}  # the most that it moves each feature of the float outputs a frame
         self._whole = self._feed(reference)
         for name, x in self._whole.items():
@@ -90,7 +91,7 @@ class _Comparison:
         exact = self._inputs
         self._inputs = {name: _blur(x) if x.is_floating_point() else x for name, x in exact.items()}
         blurred, self._inputs = self._feed(_blurred), exact
-        names = [x.name for x in self._manifest.outputs if x.per == "token" and x.dtype == "float32"]
+        names = [x.name for x in self._analysis.outputs if x.per == "token" and x.dtype == "float32"]
         return {name: (blurred[name] - self._whole[name]).abs().amax((0, 1)) for name in names}
 
     def check_streams_are_apart(self) -> None:
@@ -104,7 +105,7 @@ class _Comparison:
         """A layer that starts fresh along time is meant to see one call. Nothing else may."""
         if not (fault := self._in_pieces(reference)):
             return False
-        fresh = any(use.index is None for use in self._survey.uses)
+        fresh = any(use.index is None for use in self._analysis.uses)
         if fresh and not (fault := self._in_pieces(_without_memory)):
             return True
         raise NotStreamable(
@@ -122,7 +123,7 @@ class _Comparison:
         for spans in ([(0, time)], pairwise([0, time // 2 | 1, time])):
             state = self._zeros()
             for start, end in spans:
-                tapes.append(tape := Tape(self._survey.module))
+                tapes.append(tape := Tape(self._analysis.module))
                 with tape.recording():
                     state = self._call(tape.scan(_without_memory), state, slice(None), start, end)
                 tape.results = list(state.values())
@@ -130,20 +131,20 @@ class _Comparison:
 
     def _zeros(self) -> Tensors:
         return {
-            f"next_{name}": torch.zeros(self._streams, *size) for name, size in self._manifest.state.items()
+            f"next_{name}": torch.zeros(self._streams, *size) for name, size in self._analysis.state.items()
         }
 
     def _call(self, scan: Scan, before: Tensors, streams: slice, start: int, end: int) -> Tensors:
         inputs = {
             spec.name: self._inputs[spec.name][(streams, slice(start, end))[: 1 + (spec.per == "token")]]
-            for spec in self._manifest.inputs
+            for spec in self._analysis.inputs
         }
         count = len(range(self._streams)[streams])
-        state = {name: before[f"next_{name}"][streams].flatten(0, 1) for name in self._manifest.state}
+        state = {name: before[f"next_{name}"][streams].flatten(0, 1) for name in self._analysis.state}
         lengths = torch.full((count,), end - start, dtype=torch.int32)
-        with self._survey.trying(inputs):
-            results = self._survey.run(inputs | state | {"lengths": lengths}, scan)
-            for spec in self._manifest.outputs:
+        with self._analysis.trying(inputs):
+            results = self._analysis.run(inputs | state | {"lengths": lengths}, scan)
+            for spec in self._analysis.outputs:
                 wanted = (count, *[end - start] * (spec.per == "token"), *spec.shape)
                 if (found := tuple(results[spec.name].shape)) != wanted:
                     raise ValueError(f"output {spec.name!r} has shape {found}, not {wanted}")
@@ -161,7 +162,7 @@ class _Comparison:
                     raise
                 raise NotStreamable(f"{error}. If it needs longer inputs, {WHOLE_SEQUENCE}") from error
             pieces.append({name: torch.cat([call[name] for call in calls]) for name in calls[0]})
-        timed = [spec.name for spec in self._manifest.outputs if spec.per == "token"]
+        timed = [spec.name for spec in self._analysis.outputs if spec.per == "token"]
         last = {name: x for name, x in pieces[-1].items() if not name.endswith(".angle")}  # it wraps
         return last | {name: torch.cat([piece[name] for piece in pieces[1:]], 1) for name in timed}
 
