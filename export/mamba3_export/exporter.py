@@ -88,7 +88,7 @@ def export_checkpoint(
 def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer | None:
     config = model.config
     with tempfile.TemporaryDirectory() as folder:
-        for name, data in model._tokenizer_files.under(config).items():
+        for name, data in model.tokenizer_files.under(config).items():
             Path(folder, name).write_bytes(data)
         try:
             return find_tokenizer(

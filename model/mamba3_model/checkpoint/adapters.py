@@ -15,8 +15,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from mamba3_files import read_json
-from mamba3_model.checkpoint.files import _read_tensors
-from mamba3_model.checkpoint.sources import open_source
+from mamba3_files.sources import open_source
+from mamba3_model.checkpoint.files import read_tensors
 from mamba3_model.checkpoint.tokenizer_files import read_tokenizer_files
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
@@ -53,7 +53,7 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
     config = _read_config(path)
     if (path := next(filter(None, map(find, WEIGHTS)), None)) is None:
         raise FileNotFoundError(f"{source} has no weights: expected {' or '.join(WEIGHTS)}")
-    tensors = _read_tensors(path)
+    tensors = read_tensors(path)
     try:
         _check_stamp(path, module)
         updates = [_update(module, name, pair, config) for name, pair in _pairs(tensors).items()]
@@ -61,7 +61,7 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
         raise ValueError(f"{path}: {error}") from None
     if isinstance(module, Mamba3LM) and (tokenizer := adapter_tokenizer(source)) is not None:
         module.config = replace(module.config, tokenizer=tokenizer if isinstance(tokenizer, str) else None)
-        module._tokenizer_files = read_tokenizer_files(find, module.config)
+        module.tokenizer_files = read_tokenizer_files(find, module.config)
     for weight, a, b, scaling in updates:
         add_low_rank(weight, a, b, scaling)
 

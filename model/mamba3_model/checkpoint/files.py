@@ -16,8 +16,8 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from mamba3_files import atomic_folder, read_json
+from mamba3_files.sources import Finder, open_source
 from mamba3_model.checkpoint.config import Mamba3Config
-from mamba3_model.checkpoint.sources import Finder, open_source
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, files_to_add, read_tokenizer_files
 from mamba3_model.interop import fla
 
@@ -42,7 +42,7 @@ def read_checkpoint(
     config = read_config(path, a_activation)
     for name in WEIGHTS:
         if (path := find(name)) is not None:
-            tensors = _read_shards(path, find) if name.endswith(".json") else _read_tensors(path)
+            tensors = _read_shards(path, find) if name.endswith(".json") else read_tensors(path)
             return config, fla.official_names(tensors), path, read_tokenizer_files(find, config)
     raise FileNotFoundError(f"{source} has no weights: expected one of {', '.join(WEIGHTS)}")
 
@@ -80,7 +80,7 @@ def _read_shards(index: Path, find: Finder) -> dict[str, Tensor]:
     for name in sorted(set(places.values())):
         if (path := find(name)) is None:
             raise FileNotFoundError(f"{index} names the shard {name!r}, which is missing")
-        shard = _read_tensors(path)
+        shard = read_tensors(path)
         listed = {key for key, place in places.items() if place == name}
         if strays := listed ^ shard.keys():
             raise ValueError(f"{path} and {index.name} disagree on whether it holds tensor {min(strays)!r}")
@@ -88,7 +88,7 @@ def _read_shards(index: Path, find: Finder) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_tensors(path: Path, safetensors: bool = False) -> dict[str, Tensor]:
+def read_tensors(path: Path, safetensors: bool = False) -> dict[str, Tensor]:
     safetensors |= path.suffix == ".safetensors"
     with path.open("rb") as file:
         start = file.read(64)

@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 from typing import NamedTuple
 
+from mamba3_files.sources import Finder
 from mamba3_model.checkpoint.config import Mamba3Config
-from mamba3_model.checkpoint.sources import Finder
 
 _NAMES = ("tokenizer.json", "tokenizer_config.json")
 _log = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from mamba3_model.checkpoint.config import LIMITS
-from mamba3_model.checkpoint.files import _read_tensors
+from mamba3_model.checkpoint.files import read_tensors
 from mamba3_model.checkpoint.weights import fill, fit_weights
 from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.layers.norms import RMSNorm
@@ -59,7 +59,7 @@ def load_mamba_rs(
     path = Path(path).expanduser()
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the safetensors file that mamba-rs wrote")
-    tensors = _read_tensors(path, safetensors=True)
+    tensors = read_tensors(path, safetensors=True)
     # The out-norm's gains are stored either way. Unused, they get no gradient, and so stay all alike.
     trained = any(len(gain.unique()) > 1 for name, gain in tensors.items() if name.endswith(_GATE))
     out_norm = trained if is_outproj_norm is None else is_outproj_norm

@@ -126,7 +126,7 @@ class Backbone(nn.Module):
 class Mamba3LM(nn.Module):
     """A stack of Mamba-3 blocks between an embedding and a linear head."""
 
-    _tokenizer_files = TokenizerFiles({}, None)
+    tokenizer_files = TokenizerFiles({}, None)
 
     def __init__(
         self, config: Mamba3Config, device: torch.device | str | None = None, dtype: torch.dtype | None = None
@@ -178,7 +178,7 @@ class Mamba3LM(nn.Module):
             model = cls._assemble(config, tensors, dtype, copy=True)
         except ValueError as error:
             raise ValueError(f"{origin}: {error}") from None
-        model._tokenizer_files = tokenizer_files
+        model.tokenizer_files = tokenizer_files
         return model
 
     @classmethod
@@ -224,5 +224,5 @@ class Mamba3LM(nn.Module):
             fit_weights(blanks, tensors, tensors[HEAD].dtype, copy=False)
         except ValueError as error:
             raise ValueError(f"nothing was saved to {folder}: {error}") from None
-        tokenizer = self._tokenizer_files.under(self.config)
+        tokenizer = self.tokenizer_files.under(self.config)
         write_checkpoint(folder, self.config, {name: tensors[name] for name in blanks}, tokenizer)

@@ -205,7 +205,7 @@ class OpenAI:
             return ids, None, len(ids)
         if isinstance(prompt, str):
             return ids, prompt, len(ids)
-        cut = self._tokenizer._whole_prefix(ids) if asked.max_tokens else len(ids)
+        cut = self._tokenizer.whole_prefix(ids) if asked.max_tokens else len(ids)
         return ids, self._tokenizer.decode(ids[:cut]), cut
 
     def _start(

@@ -64,7 +64,7 @@ class Tokenizer(ABC):
         """One token's text, also if it is a special one."""
         return self.decode([token])
 
-    def _whole_prefix(self, ids: Sequence[int]) -> int:
+    def whole_prefix(self, ids: Sequence[int]) -> int:
         """How many of `ids` come before a character that they leave unfinished: as a rule, all."""
         for end in range(len(ids), max(len(ids) - 8, -1), -1):
             # With byte fallback, a tail that starts inside a character is broken throughout.
@@ -183,7 +183,7 @@ class _WindowDecoder(Decoder):
 
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._decode = tokenizer.decode
-        cut = tokenizer._whole_prefix(context)
+        cut = tokenizer.whole_prefix(context)
         context, self._new = context[:cut], list(context[cut:])
         # The old tokens must be whole characters, or they spoil the run of byte tokens that follows.
         tails = (list(context[-count:]) for count in range(8, 0, -1))
