@@ -10,7 +10,7 @@ if [ "$tool" = racecheck ]; then # which, told to watch only our kernels, crashe
   left_out+=" or (fused_model or fused_blocks or few_rows) and f16"
 fi
 [ $# -gt 0 ] || set -- tests/plugins/test_{ring,backward,scan,sampling,golden}.py \
-  tests/finetune/test_{loss,clipping}.py -k "not ($left_out)"
+  tests/finetune/{language/test_loss,optim/test_clipping}.py -k "not ($left_out)"
 
 # Torch's caching allocator would hide an overrun inside one of its large blocks. cuda-bindings probes for
 # functions that the driver may lack, which would count as errors; our own calls raise.

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from mamba3_finetune.data.corpus import Piece, Pieces
-from mamba3_finetune.data.examples import IGNORED
+from mamba3_finetune.data.encoder import IGNORED
 
 
 class Batch(NamedTuple):

@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from mamba3_finetune.data.examples import Encoder
+from mamba3_finetune.data.encoder import Encoder
 from mamba3_finetune.data.rows import json_rows, open_data, passages
 
 MAX_HELD_OUT = 1000  # pieces from one file

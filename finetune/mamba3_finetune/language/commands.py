@@ -17,7 +17,7 @@ import torch
 
 from mamba3_finetune.data.batches import Batcher
 from mamba3_finetune.data.corpus import Corpus, Pieces
-from mamba3_finetune.data.examples import Encoder
+from mamba3_finetune.data.encoder import Encoder
 from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision
 from mamba3_finetune.language.loss import NextTokenLoss
 from mamba3_finetune.language.options import Options

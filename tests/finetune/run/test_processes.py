@@ -9,8 +9,8 @@ import pytest
 
 from mamba3_finetune import finetune
 from mamba3_model import Mamba3LM
-from tests.finetune import long_run, two_ranks
 from tests.finetune.helpers import TEXT, saved_files, weights, write_rows
+from tests.finetune.run import long_run, two_ranks
 from tests.support import ROOT, error
 
 
@@ -32,7 +32,7 @@ def finish(process, code=0):
     ("device", "updates"), [("cpu", 30), pytest.param("cuda", 200, marks=pytest.mark.gpu)]
 )
 def test_two_fresh_f16_runs_end_in_identical_weights_and_follow_f32(device, updates):
-    processes = [python("-m", "tests.finetune.long_run", device, "f16", updates) for _ in range(2)]
+    processes = [python("-m", "tests.finetune.run.long_run", device, "f16", updates) for _ in range(2)]
     exact = long_run.run(device, "f32", updates)
     first, second = map(finish, processes)
     assert first == second
@@ -81,7 +81,7 @@ def test_two_ranks_agree_equal_one_process_and_resume(base, tmp_path):
     data = write_rows(tmp_path / "rows.jsonl", rows)
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
     torchrun += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    process = python(*torchrun, "-m", "tests.finetune.two_ranks", base, data, tmp_path)
+    process = python(*torchrun, "-m", "tests.finetune.run.two_ranks", base, data, tmp_path)
     alone = finetune(base, data, tmp_path / "alone", batch_size=2, **two_ranks.OPTIONS)
     finish(process)
 

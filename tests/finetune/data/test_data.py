@@ -13,7 +13,7 @@ from mamba3_finetune import finetune
 from mamba3_finetune.data import rows
 from mamba3_finetune.data.batches import Batcher, permuted
 from mamba3_finetune.data.corpus import Corpus
-from mamba3_finetune.data.examples import Encoder
+from mamba3_finetune.data.encoder import Encoder
 from mamba3_model import Mamba3LM
 from mamba3_runtime import load_tokenizer
 from tests.finetune.helpers import TEXT, small_model, write_rows
