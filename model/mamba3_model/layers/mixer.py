@@ -17,10 +17,11 @@ from torch import Tensor, nn
 
 from mamba3_model.checkpoint.config import known_options, layer_shape
 from mamba3_model.layers.checks import check_integers
+from mamba3_model.layers.interception import substitute
 from mamba3_model.layers.norms import EPS, RMSNorm
 from mamba3_model.ops.reference import LayerState
 from mamba3_model.ops.scan import scan
-from mamba3_model.streaming.carried_state import hook
+from mamba3_plugins.state import StateSpec
 
 _log = logging.getLogger(__name__)
 
@@ -123,6 +124,11 @@ class Mamba3(nn.Module):
     def A_floor(self, value: float) -> None:  # upstream reads it at every call, so a change must count
         self.shape = dataclasses.replace(self.shape, a_floor=float(value))
 
+    @property
+    def state_spec(self) -> tuple[StateSpec, ...]:
+        """The name, shape and dtype of each tensor of one stream's state, in the order that calls use."""
+        return self.shape.state_spec
+
     def scan_parameters(self) -> dict[str, Tensor]:
         """The small parameters, named and ordered as in `shape.parameters`."""
         return {name: attrgetter(name)(self) for name in self.shape.parameters}
@@ -139,10 +145,10 @@ class Mamba3(nn.Module):
             raise ValueError(f"the input must have shape (batch, time, {self.d_model}), not {tuple(u.shape)}")
         if lengths is not None and torch.is_grad_enabled():  # NaN padding would reach in_proj's gradient
             u = zero_padding(u, lengths)
-        if hook.scan is None:
+        if substitute.scan is None:
             y, after = scan(self.in_proj(u), self.scan_parameters(), self.shape, state, lengths, cu_seqlens)
         else:
-            y, after = hook.scan(self, self.in_proj(u), state, lengths, cu_seqlens)
+            y, after = substitute.scan(self, self.in_proj(u), state, lengths, cu_seqlens)
         return self.out_proj(y), after
 
     def forward(

@@ -2,42 +2,20 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from mamba3_model.layers.interception import intercepted
+from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import LayerState
 from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan.loader import load_scan
-
-if TYPE_CHECKING:
-    from mamba3_model.layers.mixer import Mamba3
-
-
-class _Hook(threading.local):
-    """By thread, so that others may go on using a module while it is streamed."""
-
-    def __init__(self) -> None:
-        self.scan: Callable[..., tuple[Tensor, Any]] | None = None
-
-
-hook = _Hook()
-
-
-@contextmanager
-def intercepted(replacement: Callable[..., tuple[Tensor, Any]]) -> Iterator[None]:
-    """Layers call `replacement(layer, proj, state, lengths, cu_seqlens)` in place of their scan."""
-    before, hook.scan = hook.scan, replacement
-    try:
-        yield
-    finally:
-        hook.scan = before
 
 
 @dataclass(frozen=True)
@@ -52,7 +30,7 @@ class Use:
 
 
 # From `in_proj`'s output and its rows' lengths to `out_proj`'s input. A stream's rows lie together.
-Advance = Callable[[Use, "Mamba3", Tensor, Tensor | None], Tensor]
+Advance = Callable[[Use, Mamba3, Tensor, Tensor | None], Tensor]
 
 
 @contextmanager
