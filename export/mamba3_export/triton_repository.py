@@ -59,7 +59,7 @@ def _config(manifest: Manifest, max_sequences: int, idle_seconds: float) -> dict
     batched = all(layer.rows == 1 for layer in manifest.layers)
 
     def tensor(spec: TensorSpec) -> dict[str, Any]:
-        dims = [*[1] * (not batched), *[-1] * (spec.per == "token"), *spec.shape]
+        dims = [*[1] * (not batched), *spec.axes]
         kind = _Enum("TYPE_" + spec.dtype.upper().replace("FLOAT", "FP"))
         sizes = {"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}}
         return {"name": spec.name, "data_type": kind} | sizes

@@ -12,3 +12,4 @@ class StateSpec:
     name: str
     shape: tuple[int, ...]
     dtype: str = "f32"
+    periodic: bool = False  # whether it holds angles, so that values 2 pi apart are the same state

@@ -98,7 +98,7 @@ class ModuleAnalysis:
         if clash := inputs.keys() & first.outputs.keys():
             raise ValueError(f"{min(clash)!r} names both an input and an output: rename one")
         self.dtype, self.inputs, self.outputs = dtype or own, signature.inputs, outputs
-        self.whole_calls = bool(whole_sequence)
+        self.whole_calls, self.min_frames = bool(whole_sequence), 1
 
     def draw(self, batch: int, time: int) -> Tensors:
         return self.signature.draw(batch, time, self._generator)

@@ -85,7 +85,7 @@ class LayerShape:
     @property
     def state_spec(self) -> tuple[StateSpec, ...]:
         """The same state, as the layer declares it to pools, snapshots and graphs."""
-        return tuple(StateSpec(name, shape) for name, shape in self.state.items())
+        return tuple(StateSpec(name, shape, periodic=name == "angle") for name, shape in self.state.items())
 
 
 @dataclass(frozen=True)

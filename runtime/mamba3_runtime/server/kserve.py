@@ -109,11 +109,7 @@ class KServe:
         size, limit = size_in_bytes(self._manifest.outputs, time), self._limits.response_bytes
         if size > limit:
             raise HTTPException(413, f"the outputs would take {size} bytes, and the limit is {limit}: {fix}")
-        values = sum(
-            math.prod(spec.shape) * (time if spec.per == "token" else 1)
-            for spec, binary in wanted.items()
-            if not binary
-        )
+        values = sum(math.prod(spec.batched(1, time)) for spec, binary in wanted.items() if not binary)
         if values > MAX_JSON_VALUES:
             raise HTTPException(
                 413,

@@ -77,7 +77,7 @@ def datatype(spec: TensorSpec) -> str:
 
 
 def shape(spec: TensorSpec) -> list[int]:
-    return [1, *[-1] * (spec.per == "token"), *spec.shape]
+    return [1, *spec.axes]
 
 
 def decode(

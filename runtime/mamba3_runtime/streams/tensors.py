@@ -92,7 +92,4 @@ def gather(specs: Sequence[TensorSpec], so_far: Any, piece: Any, span: slice, ti
 
 
 def size_in_bytes(specs: Iterable[TensorSpec], time: int) -> int:
-    return sum(
-        np.dtype(spec.dtype).itemsize * math.prod(spec.shape) * (time if spec.per == "token" else 1)
-        for spec in specs
-    )
+    return sum(np.dtype(spec.dtype).itemsize * math.prod(spec.batched(1, time)) for spec in specs)
