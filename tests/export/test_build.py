@@ -21,6 +21,7 @@ from tests.bundles import golden_bundle
 from tests.export.test_exporter import contents
 from tests.runtime.targets import TEXT_BUNDLE
 
+RELEASED = TEXT_BUNDLE.with_name("built-bundle")  # its engine is the stand-in's
 CASE = "siso-groups-norm"
 
 
@@ -134,6 +135,12 @@ def test_a_graph_for_other_kernels_is_refused_with_the_plugins_own_words(cuda, f
     monkeypatch.setattr(fields, "KERNEL_VERSION", 2)
     with pytest.raises(ValueError, match="kernel version 1, and this release has 2"):
         build(fresh)
+
+
+def test_a_released_engine_record_and_plugin_field_still_load(cuda):
+    assert (verdict := verify(RELEASED)[0]).backend == "tensorrt" and verdict.status == "passed"
+    layer = fields.Layer.decode(RELEASED.with_name("plugin-field.bin").read_bytes())
+    assert layer == fields.Layer(Bundle(RELEASED).manifest.layers[0].shape, "f32", 0, (0, 0))
 
 
 def edit(path, key, value):
