@@ -84,6 +84,14 @@ def test_plans_cover_their_rows_within_the_workspace_bound(shape, batch, time, p
             assert (segments - 1) * tokens < time <= segments * tokens
 
 
+def test_a_misspelt_parameter_is_refused_before_anything_runs():
+    plan = forward.plan(SISO, "bf16", H200, "wgmma", 2, 100)
+    with pytest.raises(TypeError, match="scan_tensor: no parameter is named d_out or lenghts"):
+        plan.run(None, 0, proj=16, lenghts=32, d_out=48)
+    with pytest.raises(TypeError, match="no parameter is named omeag"):
+        replace(plan, scratch={"omeag": 8}).run(None, 0)
+
+
 def test_a_grid_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="split its batch"):
         forward.plan(SISO, "bf16", H200, "general", 2**30, 1)

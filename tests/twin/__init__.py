@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 BUILT = Path(tempfile.gettempdir()) / f"mamba3-twin-{os.getuid()}"
 GUARD = 512
 # A misaligned access traps, as it would on a GPU.
-FLAGS = ["-std=c++17", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
+FLAGS = ["-std=c++20", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error", "-ffp-contract=off"]
 FLAGS += ["-nostdinc++"]  # C's math.h parses in a fraction of the time
 FLAGS += ["-mf16c", "-mfma"] if platform.machine() == "x86_64" else []

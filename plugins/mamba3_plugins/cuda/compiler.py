@@ -48,7 +48,7 @@ def compile_kernel(kernel: Kernel, arch: int) -> tuple[bytes, str]:
     program = checked(*nvrtc.nvrtcCreateProgram(kernel.source.encode(), b"main.cu", len(names), texts, names))
     try:
         suffix = "a" if dict(kernel.constants).get("WGMMA") else ""
-        options = [f"-arch=sm_{arch}{suffix}".encode(), b"-std=c++17", b"-lineinfo", b"--ptxas-options=-v"]
+        options = [f"-arch=sm_{arch}{suffix}".encode(), b"-std=c++20", b"-lineinfo", b"--ptxas-options=-v"]
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
         text = bytearray(checked(*nvrtc.nvrtcGetProgramLogSize(program)))
         checked(*nvrtc.nvrtcGetProgramLog(program, text))

@@ -26,7 +26,11 @@ class Target:
 
 @dataclass(frozen=True)
 class Kernel:
-    """One `.cu` file with its compile-time constants. Its entry point takes one `struct Args`."""
+    """One `.cu` file with its compile-time constants.
+
+    Its entry point takes one `struct Args`, which may extend another struct. Python fills that by field name.
+    Every field takes eight bytes, and is zero unless it is set.
+    """
 
     path: str  # without the suffix, such as "dense/swiglu"
     threads: int
@@ -70,10 +74,15 @@ class Kernel:
     @functools.cached_property
     def fields(self) -> tuple[tuple[str, ...], struct.Struct]:
         """The names and binary layout of `struct Args`, read from the source so that they can't disagree."""
-        (body,) = re.findall(r"^struct Args \{$(.*?)^\};", "\n".join(self.files.values()), re.M | re.S)
-        declared = [field.strip().rsplit(None, 1) for field in re.sub(r"//.*", "", body).split(";")[:-1]]
-        codes = ["Q" if kind.endswith("*") else {"i64": "q", "double": "d"}[kind] for kind, _ in declared]
-        return tuple(name for _, name in declared), struct.Struct("=" + "".join(codes))
+        text, codes, struct_name = re.sub(r"//.*", "", "\n".join(self.files.values())), {}, "Args"
+        while struct_name:
+            ((struct_name, body),) = re.findall(rf"struct {struct_name}(?: : (\w+))? {{(.*?)}};", text, re.S)
+            own = {}
+            for kind, declarators in re.findall(r"(?:const )?(\w+)([^;]+);", body):
+                for pointer, name in re.findall(r"(\*?)\s*(\w+)", declarators):
+                    own[name] = "Q" if pointer else {"i64": "q", "double": "d"}[kind]
+            codes = own | codes
+        return tuple(codes), struct.Struct("=" + "".join(codes.values()))
 
 
 @functools.cache
@@ -139,24 +148,31 @@ class Plan:
     def workspace_bytes(self) -> int:
         return sum(map(aligned, self.scratch.values()))
 
-    def run(self, device: Device, stream: int, workspace: int = 0, **values: float) -> None:
-        """Queue every launch, with `values` as fields of Args. Tensors must be aligned to 16 bytes."""
-        values = {name: workspace + offset for name, offset in self.offsets.items()} | values
-        for launches in self._runs:
-            first = launches[0]
-            (names, layout), given = first.kernel.fields, {**values, **first.values}
-            given |= {name: given[name] + shift for name, shift in first.shifts.items() if given.get(name)}
-            args = layout.pack(*map(given.get, names, itertools.repeat(0)))
-            for launch in launches:
-                device.launch(launch, args, stream)
-
     @functools.cached_property
-    def _runs(self) -> list[list[Launch]]:
-        """Neighbours that take the same Args, which is then packed once."""
-        same = itertools.groupby(
-            self.launches, lambda x: (x.kernel.fields[0], x.kernel.fields[1].format, x.values, x.shifts)
+    def _names(self) -> frozenset[str]:
+        names = frozenset(name for kernel in self.kernels for name in kernel.fields[0])
+        self._check(
+            names, self.scratch, *(x.values for x in self.launches), *(x.shifts for x in self.launches)
         )
-        return [list(run) for _, run in same]
+        return names
+
+    def _check(self, names: frozenset[str], *given: Mapping[str, float]) -> None:
+        if self.launches and (unknown := set().union(*given) - names):
+            kernels = ", ".join(dict.fromkeys(kernel.name for kernel in self.kernels))
+            raise TypeError(f"{kernels}: no parameter is named {' or '.join(sorted(unknown))}")
+
+    def run(self, device: Device, stream: int, workspace: int = 0, **values: float) -> None:
+        """Queue every launch, with `values` as fields of Args. Tensors must be aligned to 16 bytes.
+
+        Raises TypeError, before anything is queued, for a name that none of the kernels has.
+        """
+        self._check(self._names, values)
+        values = {name: workspace + offset for name, offset in self.offsets.items()} | values
+        for launch in self.launches:
+            (names, layout), given = launch.kernel.fields, {**values, **launch.values}
+            for name, shift in launch.shifts.items():
+                given[name] = given[name] + shift if given.get(name) else 0
+            device.launch(launch, layout.pack(*map(given.get, names, itertools.repeat(0))), stream)
 
 
 def ceil_div(x: int, y: int) -> int:

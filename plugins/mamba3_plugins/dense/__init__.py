@@ -1,4 +1,4 @@
-"""Launch lists of the kernels between the scans of a language model. dense.cuh names their arguments."""
+"""Launch lists of the kernels between the scans of a language model."""
 
 from __future__ import annotations
 

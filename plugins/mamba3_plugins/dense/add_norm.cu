@@ -1,6 +1,14 @@
 // residual += input, if there is one; out = norm(residual). One block a row.
 #include "dense/dense.cuh"
 
+struct Args {
+  const T* input;       // (rows, COLUMNS), like the next three; or null
+  const float* before;  // where the residual comes from, if not from `residual`
+  float* residual;
+  T* out;
+  const float *norm_weight, *norm_bias;  // (COLUMNS); the bias is for LayerNorm only
+};
+
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   allow_next_launch();
   await_previous_launch();

@@ -1,4 +1,4 @@
-// The way back through add_norm.cu's RMS norm, which also makes its output again, so that none is kept.
+// The backward pass of add_norm.cu's RMS norm, which also makes its output again, so that none is kept.
 // Block b takes rows b, b + blocks, ..., and leaves its share of the weight's gradient in row b of d_weight.
 #include "cuda/common.cuh"
 

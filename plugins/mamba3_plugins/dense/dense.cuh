@@ -1,19 +1,6 @@
-// Arguments of the kernels between the scans of a language model. The residual is always float32.
+// What the kernels between the scans of a language model share. The residual is always float32.
 #pragma once
 #include "cuda/common.cuh"
-
-// Python fills this by field name. Every field takes eight bytes, and is zero unless it is set.
-struct Args {
-  const T* input;
-  T* out;
-  float* residual;
-  const float* before;  // add_norm.cu only: where the residual comes from, if not from `residual`
-  float* logits;
-  const T* weight;
-  const float* norm_weight;
-  const float* norm_bias;  // LayerNorm only
-  i64 rows;
-};
 
 // Elements that move together: sixteen bytes' worth, where rows of COLUMNS keep that alignment.
 constexpr int PIECE = COLUMNS % (16 / sizeof(T)) ? 1 : 16 / sizeof(T);

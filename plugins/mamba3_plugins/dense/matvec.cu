@@ -4,6 +4,14 @@
 // registers before it waits for the launch that makes its input.
 #include "dense/dense.cuh"
 
+struct Args {
+  const T *weight, *input;
+  const float *norm_weight, *norm_bias;  // (COLUMNS); the bias is for LayerNorm only
+  float *residual, *logits;
+  T* out;
+  i64 rows;
+};
+
 // Values of KIND. All but ADD read the normed residual.
 #define PROJECT 0  // out = W x
 #define GATE 1     // out = value * SiLU(gate); the weight has the gates' rows after the values'

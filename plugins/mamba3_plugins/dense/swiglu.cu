@@ -1,6 +1,12 @@
 // out (rows, COLUMNS) = value * SiLU(gate), where each row of the input is a value and then its gate.
 #include "dense/dense.cuh"
 
+struct Args {
+  const T* input;
+  T* out;
+  i64 rows;
+};
+
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   allow_next_launch();
   await_previous_launch();

@@ -1,4 +1,4 @@
-// The way back through swiglu.cu, which also makes its output again, so that none is kept.
+// The backward pass of swiglu.cu, which also makes its output again, so that none is kept.
 #include "cuda/common.cuh"
 
 struct Args {

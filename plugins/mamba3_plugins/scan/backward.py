@@ -92,7 +92,8 @@ def plan(
     token_bytes = {"proj": shape.width, "d_proj": shape.width, "d_out": shape.inner}
     row_bytes = {"lengths": 4} | {name: time * size * ITEM_BYTES[dtype] for name, size in token_bytes.items()}
     for part, size in shape.state.items():
-        row_bytes |= {kind + part: 4 * math.prod(size) for kind in ("", "first_", "d_first_", "d_last_")}
+        row_bytes |= {kind + part: 4 * math.prod(size) for kind in ("", "d_first_", "d_last_")}
+    row_bytes |= {"first_k": row_bytes["k"], "first_v": row_bytes["v"]}
     launches = [
         replace(
             launch,
@@ -133,7 +134,6 @@ def _slice(shape: LayerShape, dtype: str, route: str, batch: int, time: int, pac
     launches.append(by_block("parameter_grads", ceil_div(parameters, 32)))
 
     floats = {
-        "saved": 0 if tensor else tokens * h * r * routes.padded(p),
         "saved_theta": (spans if tensor else tokens // _general_tile(shape) + batch) * h * angles,
         "d_theta": tokens * h * angles,
         "d_scalars": tokens * h * 4,
@@ -144,6 +144,8 @@ def _slice(shape: LayerShape, dtype: str, route: str, batch: int, time: int, pac
         "row_sums": batch * by_name["replay"].threads // 32 * (parameters - 2 * h * r * n - 2 * n),
         "span_sums": spans * h,
     }
+    if not tensor:
+        floats["saved"] = tokens * h * r * routes.padded(p)
     scratch = {name: 4 * count for name, count in floats.items()}
     scratch["d_qk"] = (tokens + tensor * batch * span) * h * 2 * r * routes.padded(n) * ITEM_BYTES[dtype]
     return Plan(tuple(launches), scratch | (forward.prepared_bytes(shape, tokens) if tensor else {}))

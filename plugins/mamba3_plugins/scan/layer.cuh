@@ -24,56 +24,22 @@ struct Pool {
   float* v;      // (capacity, H, P)
 };
 
-// Python fills this by field name. Every field takes eight bytes, and is zero unless it is set.
-struct Args {
+// What every scan kernel is told: the layer's input, and how that divides into rows.
+struct LayerArgs {
   const T* proj;        // (tokens, WIDTH), in_proj's output
   const float* params;  // see the offsets below
-  T* out;               // (tokens, H, P)
-  const int* slots;     // (batch), or null for slot = row
   const int* lengths;   // (batch), or null for `time`
   const int* starts;    // (batch + 1) first tokens of packed rows, or null for rows `time` apart
   i64 batch;
-  i64 time;           // tokens a row; for packed rows, tokens in all
-  const Pool* table;  // the pool, described in device memory; or null, and then:
-  i64 tag;            // zero for a plain pool
-  i64 capacity;
-  float* angle;
-  float* ssm;
-  float* k;
-  float* v;
-  u32* prepared;  // tensor-core routes: see prepare.cu
-  float* omega;
-  float* summaries;  // see scan_tensor.cu
-  i64 segments;
-  i64 segment_tokens;
-  i64 ahead;  // see step.cu
-  // The rest is for the backward pass: see backward.cuh.
-  // The pool is then a copy of the incoming state, which the replay turns into the outgoing one.
-  const float* first_k;
-  const float* first_v;
-  const T* d_out;
-  const float* d_last_angle;
-  const float* d_last_ssm;
-  const float* d_last_k;
-  const float* d_last_v;
-  T* d_proj;
-  float* d_params;
-  float* d_first_angle;
-  float* d_first_ssm;
-  float* d_first_k;
-  float* d_first_v;
-  i64 adds;  // to d_params
-  float* saved;
-  float* saved_theta;
-  T* d_qk;
-  float* d_theta;
-  float* d_scalars;
-  float* borders;
-  float* ends;
-  float* bias_sums;
-  float* norm_sums;
-  float* row_sums;
-  float* span_sums;
+  i64 time;  // tokens a row; for packed rows, tokens in all
+};
+
+// For kernels that use the state. In the backward pass the pool is a copy of the incoming state.
+struct PoolArgs : LayerArgs {
+  const int* slots;   // (batch), or null for slot = row
+  const Pool* table;  // the pool, described in device memory; or null, and then these are its fields:
+  i64 tag, capacity;  // a tag of zero means a plain pool
+  float *angle, *ssm, *k, *v;
 };
 
 // Offsets in a token of `proj`.
@@ -88,7 +54,7 @@ constexpr int Y_NORM = MIMO_O + MIMO_SIZE, DT_BIAS = Y_NORM + (OUT_NORM ? H * P 
 
 constexpr float PI = 3.14159265358979f, LOG2E = 1.44269504088896f;
 
-DEVICE float mimo(const Args& a, int which, int head, int r, int p) {
+DEVICE float mimo(const LayerArgs& a, int which, int head, int r, int p) {
   return MIMO ? a.params[which + (head * R + r) * P + p] : 1.0f;
 }
 
@@ -142,7 +108,7 @@ struct Extent {
   bool sound;
 };
 
-DEVICE Extent find_extent(const Args& a, i64 row) {
+DEVICE Extent find_extent(const LayerArgs& a, i64 row) {
   const int length = a.lengths ? a.lengths[row] : int(a.time);
   if (a.starts) {
     const int first = a.starts[row], end = a.starts[row + 1];
@@ -171,7 +137,7 @@ DEVICE u16 dithered(float x, int index, u32 steps) {
   return float_to_f16(x != x ? x : as_float((as_bits(x) + threshold) & ~0x1fffu));
 }
 
-DEVICE Row find_row(const Args& a, i64 row, int head) {
+DEVICE Row find_row(const PoolArgs& a, i64 row, int head) {
   const Pool pool =
       a.table ? *a.table : Pool{a.tag ? a.tag : PLAIN_POOL, a.capacity, a.angle, a.ssm, a.k, a.v};
   i64 slot = a.slots ? a.slots[row] : row;
@@ -188,8 +154,8 @@ DEVICE Row find_row(const Args& a, i64 row, int head) {
 }
 
 // Fills the output of the padding among tokens [begin, end) of a row.
-DEVICE void fill_padding(const Args& a, const Row& row, int head, int begin, int end) {
+DEVICE void fill_padding(T* out, const Row& row, int head, int begin, int end) {
   const T fill = narrow(row.sound ? 0.0f : as_float(0x7fc00000));
   for (int t = (begin > row.length ? begin : row.length) + warp_index(); t < end; t += THREADS / 32)
-    for (int p = lane_index(); p < P; p += 32) a.out[((row.first + t) * H + head) * P + p] = fill;
+    for (int p = lane_index(); p < P; p += 32) out[((row.first + t) * H + head) * P + p] = fill;
 }

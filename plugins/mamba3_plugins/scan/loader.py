@@ -38,7 +38,7 @@ class Scan:
         return "general"
 
     def forward(self, batch: int, time: int, packed: bool = False, rings: bool = False) -> Plan:
-        """Run it with `proj`, `params`, `out`, a pool and the rows' places: see Args in layer.cuh."""
+        """Run it with `proj`, `params`, `out`, a pool and the rows' places: see PoolArgs in layer.cuh."""
         target = self.device.target
         return forward.plan(self.shape, self.dtype, target, self.route, batch, time, packed, rings)
 

@@ -82,7 +82,6 @@ def _inputs(shape: LayerShape, time: int, training: bool) -> dict[str, np.ndarra
     arrays = {
         "proj": random.normal(size=(2, time, shape.width)),
         "params": np.concatenate([value.ravel() for value in params.values()]),
-        "out": np.full((2, time, shape.inner), np.nan),
         **{part: random.normal(size=(2, *size)) for part, size in shape.state.items()},
     }
     if isinstance(shape, Mamba2Shape):  # which takes dt as it is, so it must not be negative
@@ -92,11 +91,13 @@ def _inputs(shape: LayerShape, time: int, training: bool) -> dict[str, np.ndarra
         arrays |= {
             "first_k": arrays["k"],
             "first_v": arrays["v"],
-            "d_out": random.normal(size=arrays["out"].shape),
+            "d_out": random.normal(size=(2, time, shape.inner)),
         }
         arrays |= {f"d_last_{part}": random.normal(size=arrays[part].shape) for part in STATE_PARTS}
         arrays |= {f"d_first_{part}": arrays[part] * np.nan for part in STATE_PARTS}
         arrays |= {"d_proj": arrays["proj"] * 0, "d_params": arrays["params"] * np.nan}
+    else:
+        arrays["out"] = np.full((2, time, shape.inner), np.nan)
     return arrays
 
 

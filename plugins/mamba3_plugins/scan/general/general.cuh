@@ -29,12 +29,12 @@ DEVICE void stage_normed(float* to, const T* from, const float* weight, const fl
   EACH (j, OWN_QUADS) to[j * 32 + lane_index()] = fmaf(x[j] * scale, w[j], b[j]);
 }
 
-DEVICE void stage_values(float (&v)[R][P_PADDED], const Args& a, int head, int p, float x) {
+DEVICE void stage_values(float (&v)[R][P_PADDED], const LayerArgs& a, int head, int p, float x) {
   EACH (r, R) v[r][p] = p < P ? x * mimo(a, MIMO_X, head, r, p) : 0;
 }
 
 // Entry 0, from the pool.
-DEVICE void stage_state(Tile& tile, const Args& a, const Row& row, int head) {
+DEVICE void stage_state(Tile& tile, const LayerArgs& a, const Row& row, int head) {
   for (int job = warp_index(); job < R + 2; job += WARPS) {
     if (job < R) {
       float k[OWN_QUADS];
@@ -57,7 +57,7 @@ DEVICE void stage_state(Tile& tile, const Args& a, const Row& row, int head) {
 }
 
 // `count` tokens from `tokens` on, given theta[0]. Ends with a barrier.
-DEVICE void stage_tokens(Tile& tile, const Args& a, const T* tokens, int count, int head) {
+DEVICE void stage_tokens(Tile& tile, const LayerArgs& a, const T* tokens, int count, int head) {
   constexpr int JOBS = 2 * R + 2;
   for (int index = warp_index(); index < count * JOBS; index += WARPS) {
     const int t = index / JOBS, job = index % JOBS, r = job / 2;
@@ -118,7 +118,7 @@ DEVICE void roll(Tile& tile) {
 }
 
 // Writes all of the state but S, after the row's last tile of `count` tokens.
-DEVICE void store_last_token(const Tile& tile, const Args& a, const Row& row, int head, int count) {
+DEVICE void store_last_token(const Tile& tile, const LayerArgs& a, const Row& row, int head, int count) {
   const int index = THREADS - 1 - thread_index();  // the first warps are busy with the output
   const T* x = a.proj + (row.first + row.length - 1) * WIDTH + AT_X + head * P;
   for (int i = index; i < R * N; i += THREADS) row.k[i / N * H * N + i % N] = tile.k[count][i / N][i % N];

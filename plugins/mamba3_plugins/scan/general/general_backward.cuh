@@ -7,16 +7,16 @@
 using Transposed = Matrix<N, P>;
 
 // `saved` is dy, (tokens, H, R, P_PADDED); `saved_theta` is (tiles, H, K_LANES), for the start of each tile.
-DEVICE float* dy_at(const Args& a, i64 token, int head) {
+DEVICE float* dy_at(const auto& a, i64 token, int head) {
   return a.saved + (token * H + head) * R * P_PADDED;
 }
-DEVICE float* theta_at(const Args& a, const Row& row, int begin, int head) {
+DEVICE float* theta_at(const auto& a, const Row& row, int begin, int head) {
   return a.saved_theta +
          ((first_span(row.first, block_index() / H, TILE) + begin / TILE) * H + head) * K_LANES;
 }
 
 // One warp writes a token's dq, or its dk, and their share of d_theta. Returns q . dq, or k . dk.
-DEVICE float emit(const Args& a, i64 token, int head, bool is_q, const float (&value)[R][N_PADDED],
+DEVICE float emit(const auto& a, i64 token, int head, bool is_q, const float (&value)[R][N_PADDED],
                   const float (&gradient)[R][N_PADDED], const float* theta) {
   float dot = 0;
   for (int r = 0; r < R; ++r)

@@ -1,6 +1,13 @@
 // The general route's forward walk of the backward pass: dz, dy, and dq_r = S^T dy_r.
 #include "scan/general/general_backward.cuh"
 
+struct Args : PoolArgs {
+  const T* d_out;
+  T *d_proj, *d_qk;
+  float *saved, *saved_theta, *d_theta, *row_sums;
+  Scalars* d_scalars;
+};
+
 struct Shared {
   Tile tile;
   float y[TILE][R][P_PADDED];  // S q, and then dy

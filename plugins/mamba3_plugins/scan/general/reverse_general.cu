@@ -3,6 +3,13 @@
 // v_r.
 #include "scan/general/general_backward.cuh"
 
+struct Args : PoolArgs {
+  const float* d_last_ssm;
+  T *d_proj, *d_qk;
+  float *d_first_ssm, *saved, *saved_theta, *d_theta, *row_sums;
+  Scalars* d_scalars;
+};
+
 struct Shared {
   Tile tile;
   float dy[TILE][R][P_PADDED];

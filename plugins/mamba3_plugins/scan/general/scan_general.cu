@@ -1,6 +1,10 @@
 // The general forward scan: one block for each (row, head) runs the recurrence, a tile of tokens at a time.
 #include "scan/general/general.cuh"
 
+struct Args : PoolArgs {
+  T* out;  // (tokens, H, P)
+};
+
 struct Shared {
   Tile tile;
   float y[TILE][R][P_PADDED];  // S q
@@ -33,7 +37,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   Shared& s = shared<Shared>();
   const int head = block_index() % H;
   const Row row = find_row(a, block_index() / H, head);
-  fill_padding(a, row, head, 0, row.span);
+  fill_padding(a.out, row, head, 0, row.span);
   if (row.length == 0) return;
 
   State state;

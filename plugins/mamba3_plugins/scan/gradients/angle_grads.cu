@@ -1,6 +1,11 @@
 // Sums the heads' gradients of omega, and takes them back through the tanh: one token a warp.
 #include "scan/gradients/backward.cuh"
 
+struct Args : LayerArgs {
+  T* d_proj;
+  float* d_theta;
+};
+
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   const i64 token = i64(block_index()) * WARPS + warp_index();
   if (is_padding(a, token)) return;

@@ -1,9 +1,10 @@
-// The buffers of the backward pass. Each is written by one thread and summed in a fixed order.
+// The buffers of the backward pass. Each is written by one thread and summed in a fixed order. A buffer's
+// accessor takes the Args of any kernel that has it. The kernels run in this order:
 //
-//   replay_*   walks forwards from the incoming state, and takes d_out back through the gate to dy
-//   reverse_*  walks backwards with dS, and leaves dx and each head's dq and dk
-//   edges      does what concerns a row's first and last token alone
-//   gates, angles, norms   finish the other parts of d_proj;  fold  sums the parameters' partial sums
+//   replay_*     runs the scan again, and takes d_out through the output gate to dy
+//   reverse_*    runs backwards in time with dS, and writes dx and each head's dq and dk
+//   state_grads  handles the incoming and outgoing state, at a row's first and last token
+//   dt_grads, angle_grads and bc_grads finish d_proj, and parameter_grads adds up d_params
 //
 // The running sums, decay and theta, need no state for each token. With cross(a, b) = a_u b_w - a_w b_u over
 // a pair, a token adds  q . dq - k . dk  to the gradient of every log(alpha) up to its own, and
@@ -19,11 +20,11 @@ DEVICE float cross(float u, float w, float du, float dw) { return u * dw - w * d
 // A row's spans of tokens get consecutive numbers from here, whether rows are padded or packed.
 DEVICE i64 first_span(i64 first_token, i64 row, i64 span) { return first_token / span + row; }
 
-DEVICE i64 count_tokens(const Args& a) { return a.starts ? a.time : a.batch * a.time; }
-DEVICE i64 span_tokens(const Args& a) { return TENSOR ? 64 / R : a.time; }  // float32 needs no restart
-DEVICE i64 count_spans(const Args& a) { return count_tokens(a) / span_tokens(a) + a.batch; }
+DEVICE i64 count_tokens(const LayerArgs& a) { return a.starts ? a.time : a.batch * a.time; }
+DEVICE i64 span_tokens(const LayerArgs& a) { return TENSOR ? 64 / R : a.time; }  // float32 needs no restart
+DEVICE i64 count_spans(const LayerArgs& a) { return count_tokens(a) / span_tokens(a) + a.batch; }
 
-DEVICE bool is_padding(const Args& a, i64 token) {
+DEVICE bool is_padding(const LayerArgs& a, i64 token) {
   if (token >= count_tokens(a)) return true;
   if (a.starts) return token < a.starts[0] || token >= a.starts[a.batch];
   return a.lengths && token % a.time >= find_extent(a, token / a.time).length;
@@ -34,7 +35,7 @@ DEVICE int traded(int pair) { return (pair & ~15) | (pair & 3) << 2 | (pair >> 2
 
 // `d_qk` is (tokens, R, H, 2, N_LANES): dk and then dq, turned back.
 constexpr int D_QK_ROW = H * 2 * N_LANES;
-DEVICE T* d_qk_at(const Args& a, i64 token, int head, int is_q, int r) {
+DEVICE T* d_qk_at(const auto& a, i64 token, int head, int is_q, int r) {
   return a.d_qk + (token * R + r) * D_QK_ROW + (head * 2 + is_q) * N_LANES;
 }
 
@@ -52,7 +53,7 @@ DEVICE float turned_back(const float* vector, const float* theta, int n) {
 }
 
 // `d_theta` is (tokens, H, K_LANES).
-DEVICE float* d_theta_at(const Args& a, i64 token, int head) {
+DEVICE float* d_theta_at(const auto& a, i64 token, int head) {
   return a.d_theta + (token * H + head) * K_LANES;
 }
 DEVICE int d_theta_place(int j) { return TENSOR && R == 1 ? traded(j) : j; }
@@ -61,30 +62,26 @@ DEVICE int d_theta_place(int j) { return TENSOR && R == 1 ? traded(j) : j; }
 struct alignas(16) Scalars {
   float decay, gamma, next_carry;
 };
-DEVICE Scalars& d_scalars_at(const Args& a, i64 token, int head) {
-  return reinterpret_cast<Scalars*>(a.d_scalars)[head * count_tokens(a) + token];
+DEVICE Scalars& d_scalars_at(const auto& a, i64 token, int head) {
+  return a.d_scalars[head * count_tokens(a) + token];
 }
 
 // S . dS and cross(S, dS). `borders` is (spans, H, 4) of these, for the start of each chunk, by warp.
 struct Border {
   float cross[K_LANES], dot;
 };
-DEVICE Border* borders_at(const Args& a, i64 span, int head) {
-  return reinterpret_cast<Border*>(a.borders) + (span * H + head) * 4;
-}
+DEVICE Border* borders_at(const auto& a, i64 span, int head) { return a.borders + (span * H + head) * 4; }
 
 // `ends` is (batch, H) of these.
 struct Ends {
   Border last;
   float d_last_theta[K_LANES], d_first_carry;
 };
-DEVICE Ends& ends_at(const Args& a, i64 row, int head) {
-  return reinterpret_cast<Ends*>(a.ends)[row * H + head];
-}
+DEVICE Ends& ends_at(const auto& a, i64 row, int head) { return a.ends[row * H + head]; }
 
 // `row_sums` is (batch, SWEEP_WARPS, the parameters from MIMO_X on); index this with a parameter's offset.
 constexpr int PARAMETERS = SKIP + H, SWEEP_WARPS = TENSOR ? 4 : 8;
-DEVICE float* row_sums_at(const Args& a, i64 row, int warp) {
+DEVICE float* row_sums_at(const auto& a, i64 row, int warp) {
   return a.row_sums + (row * SWEEP_WARPS + warp) * (PARAMETERS - MIMO_X) - MIMO_X;
 }
 

@@ -2,6 +2,11 @@
 // back through the RMS norm, for B and C. One block for each (run of tokens, group, rank, B or C).
 #include "scan/gradients/backward.cuh"
 
+struct Args : LayerArgs {
+  T *d_proj, *d_qk;
+  float *bias_sums, *norm_sums;
+};
+
 constexpr int OWN = N_LANES / 32, TOKENS = NORM_TOKENS / WARPS;  // of a warp
 // A lane's elements. As words where they fill some, which keeps them packed while they are loaded.
 struct alignas((OWN & -OWN) * sizeof(T) < 16 ? (OWN & -OWN) * sizeof(T) : 16) Run {

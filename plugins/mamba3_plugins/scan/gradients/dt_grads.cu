@@ -2,6 +2,14 @@
 // those of dt, A and trap. A block leaves its heads' summed gradient of omega in the `d_theta` of its first.
 #include "scan/gradients/backward.cuh"
 
+struct Args : LayerArgs {
+  T* d_proj;
+  float *d_first_angle, *omega, *d_theta, *span_sums;
+  Scalars* d_scalars;
+  Border* borders;
+  Ends* ends;
+};
+
 constexpr int OWN_ANGLES = K_LANES / 32, GROUP = 16;  // tokens at a time, one a lane
 static_assert(WARPS == SUMMED_HEADS);
 

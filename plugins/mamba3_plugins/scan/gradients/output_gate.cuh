@@ -1,4 +1,4 @@
-// The way back through the output norm, the gate and the sum over ranks, for one warp.
+// The backward pass of the output norm, the gate and the sum over ranks, for one warp.
 #pragma once
 #include "scan/gradients/backward.cuh"
 
@@ -11,7 +11,7 @@ using Own = float[OWN_P];
 struct GateParameters {
   Own mimo_z[R], mimo_o[R], norm;
 
-  DEVICE void load(const Args& a, int head) {
+  DEVICE void load(const auto& a, int head) {
     EACH (e, OWN_P) {
       const int p = has_p(e) ? own_p(e) : 0;
       EACH (r, R) mimo_z[r][e] = mimo(a, MIMO_Z, head, r, p), mimo_o[r][e] = mimo(a, MIMO_O, head, r, p);
@@ -46,7 +46,7 @@ struct GateGradients : GateParameters {
     EACH (e, OWN_P) y[e] = OUT_NORM ? scale * (d_unit[e] - y[e] * along) : d_unit[e];
   }
 
-  DEVICE void store(const Args& a, i64 row, int head) {
+  DEVICE void store(const auto& a, i64 row, int head) {
     float* sums = row_sums_at(a, row, warp_index());
     EACH (e, OWN_P) {
       if (!has_p(e)) continue;
@@ -60,12 +60,12 @@ struct GateGradients : GateParameters {
   }
 };
 
-// The way back from each rank's v to x, and to the skip's weight, for one warp.
+// The gradients of x, mimo_x and D from those of each rank's v, for one warp.
 struct ValueGradients {
   Own mimo_x[R];
   float skip;
 
-  static DEVICE void load_scales(Own (&scales)[R], const Args& a, int head) {
+  static DEVICE void load_scales(Own (&scales)[R], const auto& a, int head) {
     EACH (r, R)
       EACH (e, OWN_P) scales[r][e] = has_p(e) ? mimo(a, MIMO_X, head, r, own_p(e)) : 0;
   }
@@ -77,7 +77,7 @@ struct ValueGradients {
     }
   }
 
-  DEVICE void store(const Args& a, i64 row, int head) {
+  DEVICE void store(const auto& a, i64 row, int head) {
     float* sums = row_sums_at(a, row, warp_index());
     skip = lane_sum(skip);
     if (lane_index() == 0) sums[SKIP + head] = skip;

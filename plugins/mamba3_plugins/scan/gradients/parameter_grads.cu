@@ -2,6 +2,11 @@
 // sums a warp, always in the same order.
 #include "scan/gradients/backward.cuh"
 
+struct Args : LayerArgs {
+  float *d_params, *bias_sums, *norm_sums, *span_sums, *row_sums;
+  i64 adds;  // to d_params, for every slice of a batch but the first
+};
+
 struct Partials {
   const float* first;
   i64 count, stride;

@@ -2,6 +2,14 @@
 // the first token's carry, and the outgoing angle, k and v are the last token's.
 #include "scan/gradients/backward.cuh"
 
+struct Args : PoolArgs {
+  const float *first_k, *first_v;  // of the incoming state
+  const float *d_last_angle, *d_last_ssm, *d_last_k, *d_last_v;
+  float *d_first_angle, *d_first_ssm, *d_first_k, *d_first_v, *row_sums;
+  T *d_proj, *d_qk;
+  Ends* ends;
+};
+
 KERNEL(THREADS, 4) ENTRY(const Args a) {
   const i64 at = block_index(), index = at / H;
   const int head = at % H, thread = thread_index();

@@ -1,6 +1,8 @@
 // Adds a ring to its S, for the scans and for a snapshot, which know no ring. One block a (row, head).
 #include "scan/step/ring.cuh"
 
+struct Args : PoolArgs {};
+
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   const int own = thread_index();
   const Row row = find_row(a, block_index() / H, block_index() % H);

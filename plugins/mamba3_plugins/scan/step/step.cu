@@ -4,6 +4,11 @@
 // attention, each through its k . q. Heads fall due in turn, so that every step takes the same time.
 #include "scan/step/ring.cuh"
 
+struct Args : PoolArgs {
+  T* out;     // (tokens, H, P)
+  i64 ahead;  // in blocks: whose state to prefetch
+};
+
 constexpr int PAIRS = CEIL_DIV(N, 2), OWN_PAIRS = CEIL_DIV(PAIRS, 32), OWN_P = CEIL_DIV(P, THREADS);
 
 struct Shared {
@@ -184,7 +189,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   await_previous_launch();
   Shared& s = shared<Shared>();
   const Row row = find_row(a, block_index() / H, head);
-  if (row.length == 0) return fill_padding(a, row, head, 0, row.span);
+  if (row.length == 0) return fill_padding(a.out, row, head, 0, row.span);
 
   const int count = ring_count(row);
   const u32 steps = row.steps();

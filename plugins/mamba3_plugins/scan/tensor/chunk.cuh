@@ -49,14 +49,14 @@ DEVICE void store_pairs(T* to, const u32 (&pairs)[WARP_TOKENS], int count) {
   });
 }
 
-DEVICE Floats<2> mimo_pair(const Args& a, int which, int head, int r) {
+DEVICE Floats<2> mimo_pair(const TensorArgs& a, int which, int head, int r) {
   if (!MIMO) return {1, 1};
   return reinterpret_cast<const Floats<2>*>(a.params + which + (head * R + r) * P)[lane_index()];
 }
 
 // One warp's part of a chunk, on its way from memory. Fetch it early; nothing waits until sum() is called.
 struct Stager {
-  const Args& a;
+  const TensorArgs& a;
   const Row& row;
   const int head;
   Prepared bias[R];
@@ -69,7 +69,7 @@ struct Stager {
   Gates gates;
   float decay, weight;
 
-  DEVICE Stager(const Args& a, const Row& row, int head) : a(a), row(row), head(head) {
+  DEVICE Stager(const TensorArgs& a, const Row& row, int head) : a(a), row(row), head(head) {
     dt_bias = a.params[DT_BIAS + head];
     EACH (r, R)
       EACH (i, 2 * PANELS) {

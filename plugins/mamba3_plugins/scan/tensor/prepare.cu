@@ -1,6 +1,8 @@
 // Norms B and C and activates the angles: one warp for each (token, group, rank).
 #include "scan/tensor/prepared.cuh"
 
+struct Args : TensorArgs {};
+
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   const i64 job = i64(block_index()) * (THREADS / 32) + warp_index(), token = job / (G * R);
   const int group = job / R % G, r = job % R;

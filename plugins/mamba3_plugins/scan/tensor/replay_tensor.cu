@@ -2,6 +2,12 @@
 #include "scan/tensor/tensor_backward.cuh"
 #include "scan/tensor/walk.cuh"
 
+struct Args : TensorArgs {
+  const T* d_out;
+  T *d_proj, *d_qk;
+  float *saved_theta, *row_sums;
+};
+
 struct Replay {
   const Args& a;
   const Row& row;

@@ -5,6 +5,14 @@
 // dQ and dK share one rounded M, so that within a chunk their shares of the running sums cancel exactly.
 #include "scan/tensor/tensor_backward.cuh"
 
+struct Args : TensorArgs {
+  const float* d_last_ssm;
+  T *d_proj, *d_qk;
+  float *d_first_ssm, *saved_theta, *d_theta, *row_sums;
+  Scalars* d_scalars;
+  Border* borders;
+};
+
 struct Shared {
   Saved saved;
   Panel d_ssm[PANELS];

@@ -1,6 +1,10 @@
 // The tensor-core forward scan: one block for each (row, segment, head).
 #include "scan/tensor/walk.cuh"
 
+struct Args : SegmentArgs {
+  T* out;  // (tokens, H, P)
+};
+
 DEVICE float fast_silu(float x) { return fmaf(0.5f * x, fast_tanh(0.5f * x), 0.5f * x); }
 
 struct Output {
@@ -43,7 +47,7 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
   const Segment segment(a, a.segments);
   const int head = segment.head;
   const Row row = find_row(a, segment.row, head);
-  fill_padding(a, row, head, segment.begin, smaller(segment.end, row.span));
+  fill_padding(a.out, row, head, segment.begin, smaller(segment.end, row.span));
   if (segment.begin >= row.length) return;
 
   State state = {};

@@ -1,6 +1,8 @@
 // The first pass over a row that is cut into segments: see Segment.
 #include "scan/tensor/tensor_state.cuh"
 
+struct Args : SegmentArgs {};
+
 KERNEL(THREADS, 2) ENTRY(const Args a) {
   Chunk& chunk = shared<Chunk>();
   const Segment segment(a, a.segments - 1);

@@ -15,7 +15,7 @@ DEVICE i64 span_of(const Row& row, int begin) {
 // A chunk's Saved waits in the 64 rows of `d_qk` that the reverse walk will overwrite, its panels side by
 // side. A short last chunk has too few of those, so 64 spare rows for each row of the batch follow the
 // tokens'.
-DEVICE T* saved_at(const Args& a, const Row& row, int begin, int head) {
+DEVICE T* saved_at(const auto& a, const Row& row, int begin, int head) {
   const i64 token =
       begin + CHUNK <= row.length ? row.first + begin : count_tokens(a) + block_index() / H * CHUNK;
   return d_qk_at(a, token, head, false, 0);
@@ -33,6 +33,6 @@ DEVICE void each_saved_piece(Panel* panels, T* saved, Move move) {
 }
 
 // `saved_theta` is (spans, H, K_LANES), at the chunk's start.
-DEVICE float* theta_at(const Args& a, i64 span, int head) {
+DEVICE float* theta_at(const auto& a, i64 span, int head) {
   return a.saved_theta + (span * H + head) * K_LANES + lane_index();
 }

@@ -23,7 +23,7 @@ struct State {
   Result ssm[PANELS];
   float theta[TURNING];  // lane l has pair l
 
-  DEVICE void load(const Args& a, const Row& row, int head) {
+  DEVICE void load(const TensorArgs& a, const Row& row, int head) {
     const float carry =
         activate(load_gates(a.proj + row.first * WIDTH, head), a.params[DT_BIAS + head]).carry;
     if (row.half)
@@ -38,7 +38,7 @@ struct State {
   }
 
   // After the row's last chunk, which is still staged.
-  DEVICE void store(const Args& a, const Row& row, int head, const Chunk& chunk) {
+  DEVICE void store(const TensorArgs& a, const Row& row, int head, const Chunk& chunk) {
     if (const u32 steps = row.steps(); row.half)
       for_each_element(
           ssm, [&](float& s, int p, int n) { row.halves()[p * N + n] = dithered(s, p * N + n, steps); });
@@ -102,6 +102,11 @@ struct State {
   }
 };
 
+struct SegmentArgs : TensorArgs {
+  Summary* summaries;  // (batch, H, segments)
+  i64 segments, segment_tokens;
+};
+
 // Where there are too few (row, head) pairs to fill the device, rows are cut into segments. summarise.cu
 // writes the incoming state and then what each segment but the last adds; scan_tensor.cu folds those that
 // precede its own. So no block reads the pool in the launch that writes it.
@@ -110,9 +115,9 @@ struct Segment {
   i64 row;
   Summary* summaries;  // `segments` of them
 
-  DEVICE explicit Segment(const Args& a, u32 launched) {
+  DEVICE explicit Segment(const SegmentArgs& a, u32 launched) {
     head = block_index() % H, index = block_index() / H % launched, row = block_index() / H / launched;
     begin = index * a.segment_tokens, end = begin + a.segment_tokens;
-    summaries = reinterpret_cast<Summary*>(a.summaries) + (row * H + head) * a.segments;
+    summaries = a.summaries + (row * H + head) * a.segments;
   }
 };

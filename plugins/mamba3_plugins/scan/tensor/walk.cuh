@@ -26,7 +26,7 @@ DEVICE void weigh_scores(Left (&left)[1], const Result& scores, const Chunk& chu
 // Over tokens [first, end) of the row. For each chunk the visitor gets start(), then fetch() for loads of its
 // own, and then finish(), with y in y_pair(), and a function to call once it has done one token.
 template <class Visitor>
-DEVICE void walk(Shared& s, State& state, const Args& a, const Row& row, int head, int first, int end,
+DEVICE void walk(Shared& s, State& state, const TensorArgs& a, const Row& row, int head, int first, int end,
                  Visitor& visitor) {
   Chunk& chunk = s.chunk;
   const float skip = a.params[SKIP + head];
