@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import logging
 import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -86,16 +85,8 @@ def export_checkpoint(
 
 
 def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer | None:
-    config = model.config
-    with tempfile.TemporaryDirectory() as folder:
-        for name, data in model.tokenizer_files.under(config).items():
-            Path(folder, name).write_bytes(data)
-        try:
-            return find_tokenizer(
-                given, vocab_size=config.vocab_size, recorded=config.tokenizer, folder=folder
-            )
-        except ValueError as error:  # the temporary folder means nothing to the user
-            raise ValueError(str(error).replace(folder + os.sep, "the model's ")) from None
+    config, files = model.config, model.tokenizer_files.under(model.config)
+    return find_tokenizer(given, vocab_size=config.vocab_size, recorded=config.tokenizer, files=files)
 
 
 def _check_dtype(dtype: str | None) -> None:

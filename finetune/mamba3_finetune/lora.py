@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +16,7 @@ from mamba3_finetune.limits import check_number, check_whole
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint import adapters
 from mamba3_model.checkpoint.files import write_tensors
+from mamba3_model.checkpoint.tokenizer_files import files_to_add
 
 TARGETS = ("in_proj", "out_proj", "fc1", "fc2")
 
@@ -101,7 +103,11 @@ def save_adapter(module: nn.Module, folder: str | os.PathLike[str], *, base: str
     metadata = {adapters.STAMP: adapters.stamp(module)}
     if isinstance(module, Mamba3LM) and module.config.tokenizer == "bytes":
         metadata[adapters.TOKENIZER] = "bytes"
+    carried = module.tokenizer_files.under(module.config) if isinstance(module, Mamba3LM) else {}
+    added = files_to_add(Path(folder).expanduser(), carried, replacing=False)
     with atomic_folder(os.path.expanduser(folder), replaces=adapters.WEIGHTS) as staging:
+        for name, data in added.items():
+            (staging / name).write_bytes(data)
         (staging / adapters.CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         write_tensors(staging / adapters.WEIGHTS[0], tensors, metadata)
 

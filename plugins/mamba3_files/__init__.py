@@ -18,7 +18,11 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     with open(path, "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_JSON_BYTES:
             raise ValueError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB for a JSON file")
-        data = file.read()
+        return parse_json(file.read(), path)
+
+
+def parse_json(data: bytes, path: str | os.PathLike[str]) -> Any:
+    """`read_json` for the contents of `path`."""
     try:
         return json.loads(data, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mamba3_files.sources import open_source
 from mamba3_finetune.data.batches import Batcher
 from mamba3_finetune.data.corpus import Corpus, Pieces
 from mamba3_finetune.data.encoder import Encoder
@@ -29,8 +30,9 @@ from mamba3_finetune.run.graphs import to_device
 from mamba3_finetune.run.loop import Result, fit
 from mamba3_finetune.run.trainer import Report, Trainer
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.adapters import adapter_tokenizer, merge_adapter
+from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_model.checkpoint.files import read_config
+from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, read_tokenizer_files
 from mamba3_runtime.text.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
 
 StrPath = str | os.PathLike[str]
@@ -73,7 +75,7 @@ def finetune(
     saving.check_folder(Path(output).expanduser(), resume)
     with ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
         model = _load(checkpoint, DTYPES[precision] if o.lora_rank else torch.float32, a_activation, o)
-        codec = _tokenizer(model, checkpoint, tokenizer)
+        codec = _tokenizer(model, tokenizer)
         recipe = {key: value for key, value in asdict(o).items() if key not in _FREE}
         recipe |= {"lora_targets": o.lora_targets and sorted(o.lora_targets), "model": model.config.to_dict()}
         if o.lora_rank:
@@ -85,8 +87,6 @@ def finetune(
                 save_adapter(model, folder, base=os.fspath(checkpoint))
             else:
                 model.save_pretrained(folder)
-            if codec:
-                saving.save_tokenizer(codec, folder)
 
         with Corpus(Encoder(codec, model.config.vocab_size), o.context or o.length) as corpus:
             corpus.add(files, 0 if held_out_files else o.held_out)
@@ -143,8 +143,7 @@ def evaluate(
     model = Mamba3LM.from_pretrained(checkpoint, DTYPES[precision], a_activation)
     if adapter is not None:
         merge_adapter(model, adapter)
-        tokenizer = adapter_tokenizer(adapter) if tokenizer is None else tokenizer
-    encoder = Encoder(_tokenizer(model, checkpoint, tokenizer), model.config.vocab_size)
+    encoder = Encoder(_tokenizer(model, tokenizer), model.config.vocab_size)
     with ranks.joined(place), _memory_advice(), Corpus(encoder, o.context or o.length) as corpus:
         corpus.add(files, 1)
         with torch.no_grad(), autocast(place, precision):
@@ -172,16 +171,19 @@ def _load(checkpoint: StrPath, dtype: torch.dtype, a_activation: str | None, o: 
         raise ValueError(
             f"{path} gives random weights, which LoRA would freeze; give the checkpoint's folder"
         )
-    return Mamba3LM(read_config(path, a_activation))
+    model = Mamba3LM(read_config(path, a_activation))
+    model.tokenizer_files = read_tokenizer_files(open_source(path.parent), model.config)
+    return model
 
 
-def _tokenizer(model: Mamba3LM, checkpoint: StrPath, given: StrPath | Tokenizer | None) -> Tokenizer | None:
-    """Find the tokenizer. One that is given replaces the config's: by name, or as a file beside it."""
-    config, path = model.config, Path(checkpoint).expanduser()
-    folder = path.parent if path.is_file() else path
-    codec = find_tokenizer(given, vocab_size=config.vocab_size, recorded=config.tokenizer, folder=folder)
+def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer | None:
+    """Find the tokenizer, and make it the one that the model is saved with."""
+    config, files = model.config, model.tokenizer_files.under(model.config)
+    codec = find_tokenizer(given, vocab_size=config.vocab_size, recorded=config.tokenizer, files=files)
     if given is not None:
         model.config = replace(config, tokenizer=codec.name if isinstance(codec, ByteTokenizer) else None)
+    if codec is not None:
+        model.tokenizer_files = TokenizerFiles(dict(codec.files), model.config.tokenizer)
     return codec
 
 

@@ -11,28 +11,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import tokenizers
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mamba3_files import atomic_file
 from mamba3_model.checkpoint.files import write_tensors
-from mamba3_runtime.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 STATE, LOGS, _STAGING = "training_state.safetensors", "logs", ".saving"
-
-
-def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """Its file, if it needs one, and which tokens are its BOS and EOS, which that file does not say."""
-    tokenizer.save(path := folder / "tokenizer.json")
-    if path.exists():
-        token = tokenizers.Tokenizer.from_file(str(path)).id_to_token
-        special = {"bos_token": tokenizer.bos_id, "eos_token": next(iter(tokenizer.eos_ids), None)}
-        settings: dict[str, Any] = {key: token(value) for key, value in special.items() if value is not None}
-        settings["add_bos_token"] = tokenizer.bos_id is not None
-        with atomic_file(folder / "tokenizer_config.json") as temporary:
-            temporary.write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
 
 
 def check_folder(folder: Path, resume: bool) -> bool:

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor, nn
 
 from mamba3_files import read_json
-from mamba3_files.sources import open_source
+from mamba3_files.sources import Finder, open_source
+from mamba3_files.tokenizer_files import VOCABULARY, read_files
 from mamba3_model.checkpoint.files import read_tensors
-from mamba3_model.checkpoint.tokenizer_files import read_tokenizer_files
+from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, merge_tokenizer_files
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
 
@@ -59,26 +60,22 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
         updates = [_update(module, name, pair, config) for name, pair in _pairs(tensors).items()]
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if isinstance(module, Mamba3LM) and (tokenizer := adapter_tokenizer(source)) is not None:
-        module.config = replace(module.config, tokenizer=tokenizer if isinstance(tokenizer, str) else None)
-        module.tokenizer_files = read_tokenizer_files(find, module.config)
+    if isinstance(module, Mamba3LM):
+        _adopt_tokenizer(module, find, path)
     for weight, a, b, scaling in updates:
         add_low_rank(weight, a, b, scaling)
 
 
-def adapter_tokenizer(source: str | os.PathLike[str]) -> Path | str | None:
-    """The tokenizer that an adapter was trained with, if it says: a tokenizer.json, or "bytes"."""
-    find = open_source(source)
-    if (path := find("tokenizer.json")) is not None:
-        find("tokenizer_config.json")  # from the Hub, it lands beside the other
-        return path
-    if (path := find(WEIGHTS[0])) is None:
-        return None
-    try:
-        with safe_open(path, "pt") as file:
-            return "bytes" if (file.metadata() or {}).get(TOKENIZER) == "bytes" else None
-    except SafetensorError:  # merge_adapter says what is wrong with it
-        return None
+def _adopt_tokenizer(model: Mamba3LM, find: Finder, weights: Path) -> None:
+    """Give the model the tokenizer that an adapter was trained with, if the adapter records one."""
+    if VOCABULARY in (files := read_files(find)):
+        files = merge_tokenizer_files(model.tokenizer_files.under(model.config), files)
+        model.config = replace(model.config, tokenizer=None)
+        model.tokenizer_files = TokenizerFiles(files, None)
+    elif weights.suffix == ".safetensors":
+        with safe_open(weights, "pt") as file:
+            if (file.metadata() or {}).get(TOKENIZER) == "bytes":
+                model.config = replace(model.config, tokenizer="bytes")
 
 
 @torch.no_grad()

@@ -114,6 +114,11 @@ class Mamba3Config:
     def from_dict(cls, data: Mapping[str, Any], a_activation: str | None = None) -> Mamba3Config:
         """Read the official layout or flash-linear-attention's. `a_activation` overrides the form of A."""
         data = _object("the config", data)
+        if fla.describes(data) and "layer_norm_epsilon" in data and "A_floor" not in data:
+            raise ValueError(
+                "this is the layout of transformers' own Mamba-3 class, which is not supported; load the "
+                "state-spaces/ checkpoint that it was converted from, or see docs/checkpoints.md"
+            )
         if fla.describes(data):
             return cls._from_fla(data, a_activation)
         version = data.pop("format_version", FORMAT_VERSION)

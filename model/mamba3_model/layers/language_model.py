@@ -138,6 +138,11 @@ class Mamba3LM(nn.Module):
         self.lm_head = nn.Linear(config.d_model, config.padded_vocab_size, False, device, dtype)
         self._tie()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_tokenizer_files" in state:  # its name in modules that release 0.1.0 pickled
+            state["tokenizer_files"] = state.pop("_tokenizer_files")
+        super().__setstate__(state)
+
     def _tie(self) -> None:
         if self.config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mamba3_files import atomic_file, read_json
+from mamba3_files import atomic_file, read_json, tokenizer_files
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 from mamba3_plugins.tensors import TensorSpec
 from mamba3_runtime.bundle.records import parse_record
@@ -151,7 +151,9 @@ class Bundle:
             return None
         if spec.name == ByteTokenizer.name and TOKENIZER not in self.manifest.files:
             return ByteTokenizer()
-        return FileTokenizer(self.file(TOKENIZER), spec.name, special=(spec.bos_id, spec.eos_ids))
+        names = {TOKENIZER, *self.manifest.files.keys() & tokenizer_files.NAMES}
+        files = {name: self.file(name).read_bytes() for name in names}
+        return FileTokenizer(files, spec.name, special=(spec.bos_id, spec.eos_ids))
 
 
 def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None = None) -> Manifest:

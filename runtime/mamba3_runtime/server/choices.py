@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
 from typing import Any
 
 from mamba3_runtime.scheduling import Generation, Token
 from mamba3_runtime.text.generation import Completion
-from mamba3_runtime.text.tokenizer import Decoder, Tokenizer
+from mamba3_runtime.text.tokenizer import Tokenizer
 
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -81,7 +80,7 @@ class Choice:
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": finish_reason}
 
 
-class Numerals(Tokenizer, Decoder):
+class Numerals(Tokenizer):
     """Stands in where a bundle has no tokenizer: a token's text is a space and its id."""
 
     name = "none"
@@ -90,17 +89,5 @@ class Numerals(Tokenizer, Decoder):
     def _encode(self, text: str) -> list[int]:
         raise ValueError("the bundle has no tokenizer: send token ids, or serve it with --tokenizer")
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return "".join(map(self.push, ids))
-
-    def decoder(self, context: Sequence[int] = ()) -> Decoder:
-        return self
-
-    def save(self, path: Path) -> None:
-        """There is nothing to record."""
-
-    def push(self, token: int) -> str:
-        return f" {token}"
-
-    def flush(self) -> str:
-        return ""
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return "".join(f" {token}" for token in ids)

@@ -1,4 +1,4 @@
-"""Text generation, handed out as it comes."""
+"""Streaming text generation."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 class Completion:
     """Turns one generation's tokens into text, and knows when it ends.
 
-    It holds back unfinished characters, and whatever may yet prove to be the start of a stop text.
+    It holds back unfinished characters and any possible start of a stop string. Special tokens never
+    appear in the text, but a stop string that spells one out matches it.
     """
 
     def __init__(
@@ -25,10 +26,10 @@ class Completion:
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
         if not all(isinstance(text, str) and text for text in self._stops):
             raise ValueError(f"each stop text must be a string that is not empty, not {stop!r}")
-        self._decoder = tokenizer.decoder([int(token) for token in prompt[-8:]])
-        self._eos_ids = tokenizer.eos_ids
+        self._tokenizer, self._decoder = tokenizer, tokenizer.decoder(prompt)
         self._max_tokens = max_tokens
-        self._held = ""
+        self._held = ""  # what stop strings are matched against
+        self._shown: list[str] = []  # each character of that, or "" for one of a special token
         self.tokens = 0
         self.finish_reason = None if max_tokens else "length"  # or "stop", for EOS and stop text
 
@@ -39,25 +40,24 @@ class Completion:
     def push(self, token: int) -> str:
         """The text that this token makes final."""
         self.tokens += 1
-        text = self._held
-        if token in self._eos_ids:
-            self.finish_reason = "stop"
+        eos = token in self._tokenizer.eos_ids
+        if eos or self.tokens == self._max_tokens:
+            self.finish_reason = "stop" if eos else "length"
+        hidden = self._tokenizer.spell(token) if eos else self._tokenizer.special_tokens.get(token, "")
+        hidden = hidden if any(hidden in stop for stop in self._stops) else ""
+        new = "" if eos else self._decoder.push(token)
+        if self.finish_reason or hidden:
+            new += self._decoder.flush()
+        text, shown = self._held + new + hidden, [*self._shown, *new, *[""] * len(hidden)]
+        # The stop string that ends first wins, however the text is split into tokens.
+        if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.finish_reason, final = "stop", min(found)[1]
         else:
-            text += self._decoder.push(token)
-            if self.tokens == self._max_tokens:
-                self.finish_reason = "length"
-        if self.finish_reason:
-            text += self._decoder.flush()
-        # The stop text that ends first wins, however the text falls into tokens.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if found:
-            self.finish_reason = "stop"
-            return text[: min(found)[1]]
-        final = len(text) if self.finish_reason or not self._stops else self._first_open_match(text)
-        self._held = text[final:]
-        return text[:final]
+            final = len(text) if self.finish_reason or not self._stops else self._first_partial_match(text)
+        self._held, self._shown = text[final:], shown[final:]
+        return "".join(shown[:final])
 
-    def _first_open_match(self, text: str) -> int:
+    def _first_partial_match(self, text: str) -> int:
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))
         return next(starts, len(text))
 
@@ -76,7 +76,8 @@ def generate(
 ) -> Generator[str, None, None]:
     """The text that follows `prompt`, in pieces of whole characters, up to EOS, `stop` or `max_tokens`.
 
-    Arguments are checked at once. One stream is in use from the first piece until the generator ends.
+    `temperature`, `top_k`, `top_p` and `seed` are those of `Sampler`, and `tokenizer` replaces the bundle's.
+    A bad argument raises ValueError at once. One stream is in use from the first piece until the end.
     """
     runtime._check_language_model("generate")
     codec = runtime.tokenizer if tokenizer is None else load_tokenizer(tokenizer)

@@ -3,77 +3,107 @@
 from __future__ import annotations
 
 import codecs
-import contextlib
 import json
 import os
 import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
-from mamba3_files import atomic_file, read_json
+import tokenizers
+
+from mamba3_files import atomic_file
+from mamba3_files import tokenizer_files as layout
+from mamba3_files.sources import HubRepository, open_source
 
 # The official checkpoints ship no tokenizer. Theirs is gated, hence the ungated copy after it.
 OFFICIAL = ("meta-llama/Llama-3.1-8B", "NousResearch/Meta-Llama-3.1-8B")
-OFFICIAL_VOCAB_SIZE = 128256
-OFFICIAL_BOS, OFFICIAL_EOS = 128000, 128001
+OFFICIAL_VOCAB_SIZE, OFFICIAL_BOS = 128256, 128000
 
-_FILE = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
 _USUAL_EOS = ("<|end_of_text|>", "<|endoftext|>", "</s>", "<eos>")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _CHOICES = "give a Hugging Face id, the path of a tokenizer.json, or `bytes`"
-_BROKEN = "\ufffd"
+_CONTEXT = 8  # tokens that a decoder looks back: more than one character can take
+_SLICE, _TOKENS_PER_CUT = 16384, 64  # characters counted at once, and the most that a cut may add
+# Byte-level BPE writes a printable byte as itself, and the others, in order, as U+0100 and up.
+_UNPRINTABLE = (*range(33), *range(127, 161), 173)
+_BYTE_LEVEL = {0x100 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+class TooManyTokensError(ValueError):
+    """A text has more tokens than the limit that `encode` was given."""
 
 
 class Tokenizer(ABC):
     name: str
     size: int  # one more than the largest id
     bos_id: int | None = None
-    eos_ids: tuple[int, ...] = ()
+    eos_ids: tuple[int, ...] = ()  # each ends a generation, and training appends the first
+    special_tokens: Mapping[int, str] = {}
+    files: Mapping[str, bytes] = {}
 
-    def encode(self, text: str, *, bos: bool = True) -> list[int]:
-        """The ids of `text`, after the BOS if there is one. Pass `bos=False` to continue a stream."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ValueError(f"the text is not valid Unicode at character {error.start}: use UTF-8") from None
+    def encode(self, text: str, *, bos: bool = True, limit: int | None = None) -> list[int]:
+        """The ids of `text`, after the BOS if there is one. Pass `bos=False` to continue a stream.
+
+        Raises TooManyTokensError for more than `limit` ids, in time and memory that the limit bounds,
+        and ValueError for text that is not valid Unicode.
+        """
+        if match := re.search("[\ud800-\udfff]", text):
+            raise ValueError(f"the text is not valid Unicode at character {match.start()}: use UTF-8")
+        too_many, at_least = TooManyTokensError(f"the text has more than {limit} tokens"), 0
+        if limit is not None and len(text) > _SLICE:
+            for start in range(0, len(text), _SLICE):
+                at_least += len(self._encode(text[start : start + _SLICE])) - _TOKENS_PER_CUT
+                if at_least > limit:
+                    raise too_many
         ids = self._encode(text)
         if bos and self.bos_id is not None and ids[:1] != [self.bos_id]:
-            return [self.bos_id, *ids]
+            ids.insert(0, self.bos_id)
+        if limit is not None and len(ids) > limit:
+            raise too_many
         return ids
 
     @abstractmethod
     def _encode(self, text: str) -> list[int]: ...
 
-    @abstractmethod
-    def decode(self, ids: Sequence[int]) -> str:
-        """The text of `ids`, without special tokens."""
+    def offsets(self, text: str) -> list[int]:
+        """For each id of `encode(text)`, the character at which it starts in `text`."""
+        return [index for index, character in enumerate(text) for _ in character.encode()]
 
     @abstractmethod
-    def decoder(self, context: Sequence[int] = ()) -> Decoder:
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        """The text of `ids`. Special tokens are left out, unless `special` is set."""
+
+    def decoder(self, context: Sequence[int] = (), *, special: bool = False) -> Decoder:
         """Decodes, a token at a time, what follows the tokens in `context`."""
-
-    @abstractmethod
-    def save(self, path: Path) -> None:
-        """Write the tokenizer.json, if this kind of tokenizer needs one."""
+        decoder = Decoder(self, special)
+        for token in context[-_CONTEXT:]:
+            decoder.push(int(token))
+        return decoder
 
     def spell(self, token: int) -> str:
         """One token's text, also if it is a special one."""
-        return self.decode([token])
+        return self.decode([token], special=True)
+
+    def raw_bytes(self, token: int) -> bytes | None:
+        """The bytes of a token that may hold part of a character, or None for any other token."""
+        return None
 
     def whole_prefix(self, ids: Sequence[int]) -> int:
-        """How many of `ids` come before a character that they leave unfinished: as a rule, all."""
-        for end in range(len(ids), max(len(ids) - 8, -1), -1):
-            # With byte fallback, a tail that starts inside a character is broken throughout.
-            tails = (ids[max(end - count, 0) : end] for count in range(1, 5))
-            if any(not self.decode(tail).endswith(_BROKEN) for tail in tails):
+        """How many of `ids` come before a character that they leave unfinished: usually all."""
+        for end in range(len(ids), max(len(ids) - _CONTEXT, -1), -1):
+            if not self.decoder(ids[max(end - _CONTEXT, 0) : end]).flush():
                 return end
         return len(ids)
 
+    def save(self, path: Path) -> None:
+        """Write tokenizer.json at `path` and the other files beside it. `bytes` has no files."""
+        for name, data in self.files.items():
+            with atomic_file(path if name == layout.VOCABULARY else path.with_name(name)) as temporary:
+                temporary.write_bytes(data)
+
     def check_fits(self, vocab_size: int) -> None:
+        """Raise ValueError if a model with this many tokens lacks some of the ids."""
         if self.size > vocab_size:
             raise ValueError(
                 f"tokenizer {self.name} has {self.size} ids, but the model's vocabulary has only "
@@ -81,14 +111,34 @@ class Tokenizer(ABC):
             )
 
 
-class Decoder(ABC):
-    @abstractmethod
+class Decoder:
+    """Incremental decoding, in constant time a token.
+
+    The library's DecodeStream can't flush, and raises on invalid bytes, which a model is free to produce.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, special: bool) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = {} if special else tokenizer.special_tokens
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._started, self._previous = False, list[int]()
+
     def push(self, token: int) -> str:
         """The whole characters that this token completes."""
+        if token in self._skipped:
+            return ""
+        if (data := self._tokenizer.raw_bytes(token)) is not None:
+            self._started, self._previous = self._started or bool(data), []
+            return self._utf8.decode(data)
+        # A token's leading space depends on what precedes it. After raw bytes, any whole token will do.
+        before = self._previous or [token] * self._started
+        head, text = (self._tokenizer.decode(ids, special=True) for ids in (before, [*before, token]))
+        self._started, self._previous = True, [token]
+        return self.flush() + text[len(head) :]
 
-    @abstractmethod
     def flush(self) -> str:
-        """What is left at the end, with U+FFFD for an unfinished character."""
+        """What is left at the end: U+FFFD for an unfinished character."""
+        return self._utf8.decode(b"", final=True)
 
 
 class ByteTokenizer(Tokenizer):
@@ -100,134 +150,111 @@ class ByteTokenizer(Tokenizer):
     def _encode(self, text: str) -> list[int]:
         return list(text.encode())
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return bytes(int(token) for token in ids if token < self.size).decode(errors="replace")
 
-    def decoder(self, context: Sequence[int] = ()) -> Decoder:
-        return _ByteDecoder(context)
-
-    def save(self, path: Path) -> None:
-        """Its name is all there is to record."""
-
-
-class _ByteDecoder(Decoder):
-    def __init__(self, context: Sequence[int]) -> None:
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        for token in context[-3:]:
-            self.push(token)
-
-    def push(self, token: int) -> str:
-        return self._utf8.decode(bytes([token])) if token < ByteTokenizer.size else ""
-
-    def flush(self) -> str:
-        return self._utf8.decode(b"", final=True)
+    def raw_bytes(self, token: int) -> bytes:
+        return bytes([token]) if token < self.size else b""
 
 
 class FileTokenizer(Tokenizer):
-    """A tokenizer.json. `special` is (BOS, EOS ids), by default from it and its tokenizer_config.json."""
+    """A tokenizer.json among `files`. `special` is (BOS, EOS ids), by default as the files declare."""
 
     def __init__(
-        self, path: Path, name: str, special: tuple[int | None, tuple[int, ...]] | None = None
+        self, files: Mapping[str, bytes], name: str, special: tuple[int | None, tuple[int, ...]] | None = None
     ) -> None:
-        self.name = name
-        self._inner = _parse_tokenizer(path)
-        # Files saved after training often carry these, and would cut or pad a prompt without a word.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        self.size = max(self._inner.get_vocab().values(), default=-1) + 1
-        self.bos_id, self.eos_ids = special or self._find_special(path.with_name(_SETTINGS))
+        data = files[layout.VOCABULARY]
+        try:
+            self._inner = inner = tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
+        except Exception as error:  # the library raises nothing narrower
+            raise ValueError(f"tokenizer.json is not a readable tokenizer ({error}): {_CHOICES}") from None
+        # Files saved after training often set these, which would silently cut or pad a prompt.
+        inner.no_truncation()
+        inner.no_padding()
+        self.name, self.size = name, max(inner.get_vocab().values(), default=-1) + 1
+        added = inner.get_added_tokens_decoder()
+        self.special_tokens = {id: token.content for id, token in added.items() if token.special}
 
-    def _find_special(self, path: Path) -> tuple[int | None, tuple[int, ...]]:
-        find = self._inner.token_to_id
-        if (find("<|begin_of_text|>"), find("<|end_of_text|>")) == (OFFICIAL_BOS, OFFICIAL_EOS):
-            return OFFICIAL_BOS, (OFFICIAL_EOS,)
-        settings = read_json(path) if path.is_file() else {}
-        if not isinstance(settings, dict):
-            raise ValueError(f"{path} must hold a JSON object")
+        settings = layout.read_object(files, layout.SETTINGS)
+        if "added_tokens_decoder" not in settings:  # the rule by which transformers reads the older file
+            settings |= layout.read_object(files, layout.SPECIAL_TOKENS)
+        bos, eos = (settings.get(key) for key in ("bos_token", "eos_token"))
+        bos, eos = (token.get("content") if isinstance(token, dict) else token for token in (bos, eos))
+        listed = layout.read_object(files, layout.GENERATION).get("eos_token_id")
+        self.bos_id, self.eos_ids = special or (
+            self._find_bos(bos, settings.get("add_bos_token")),
+            self._find_eos(eos, listed),
+        )
+        # What was inferred is written down, since the files may go where it can't be inferred again.
+        inferred = {"eos_token": inner.id_to_token(self.eos_ids[0])} if self.eos_ids and not eos else {}
+        if self.bos_id is not None and not bos:
+            inferred |= {"bos_token": inner.id_to_token(self.bos_id), "add_bos_token": True}
+        self.files = layout.with_settings(files, inferred) if inferred else files
 
-        def named(key: str) -> int | None:
-            token = settings.get(key)
-            token = token.get("content") if isinstance(token, dict) else token
-            return find(token) if isinstance(token, str) else None
+    def _find_bos(self, declared: object, wanted: object) -> int | None:
+        official = OFFICIAL_BOS if self._inner.token_to_id("<|begin_of_text|>") == OFFICIAL_BOS else None
+        if wanted is not None and (declared or not wanted):
+            return self._inner.token_to_id(str(declared)) if wanted else None
+        probe = self._inner.encode("a")
+        return probe.ids[0] if probe.special_tokens_mask[:1] == [1] else official
 
-        if settings.get("add_bos_token") is not None:
-            bos = named("bos_token") if settings["add_bos_token"] else None
-        else:
-            probe = self._inner.encode("a")
-            bos = probe.ids[0] if probe.special_tokens_mask[:1] == [1] else None
-        eos = [token for token in (named("eos_token"), *map(find, _USUAL_EOS)) if token is not None]
-        return bos, tuple(eos[:1])
+    def _find_eos(self, declared: object, listed: object) -> tuple[int, ...]:
+        tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
+        if not all(type(token) is int for token in tokens):
+            raise ValueError(f"{layout.GENERATION} must give eos_token_id as an id or a list of ids")
+        ids = {token: token if 0 <= token < self.size else None for token in tokens}
+        if declared:
+            ids = {str(declared): self._inner.token_to_id(str(declared))} | ids
+        if unknown := [token for token, id in ids.items() if id is None]:
+            warnings.warn(f"tokenizer {self.name} lacks its declared EOS {unknown[0]!r}", stacklevel=2)
+        found = [id for id in ids.values() or map(self._inner.token_to_id, _USUAL_EOS) if id is not None]
+        return tuple(dict.fromkeys(found if ids else found[:1]))
 
     def _encode(self, text: str) -> list[int]:
-        return self._inner.encode(text, add_special_tokens=False).ids
+        # The library's batch calls release the GIL, and its single ones don't.
+        return self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._inner.decode([int(token) for token in ids])
+    def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
+        return self._inner.decode_batch([[int(token) for token in ids]], skip_special_tokens=not special)[0]
 
-    def decoder(self, context: Sequence[int] = ()) -> Decoder:
-        return _WindowDecoder(self, context)
+    def offsets(self, text: str) -> list[int]:
+        (encoding,) = self._inner.encode_batch([text], add_special_tokens=False)
+        added_bos = self.bos_id is not None and encoding.ids[:1] != [self.bos_id]
+        return [0] * added_bos + [start for start, _ in encoding.offsets]
 
-    def spell(self, token: int) -> str:
-        return self._inner.decode([token], skip_special_tokens=False)
-
-    def save(self, path: Path) -> None:
-        with atomic_file(path) as temporary:
-            temporary.write_text(self._inner.to_str(), encoding="utf-8")
-
-
-class _WindowDecoder(Decoder):
-    """Decodes new tokens behind a few old ones, since a token's leading space depends on what precedes it.
-
-    The library's DecodeStream can't flush, and raises on invalid bytes, which a model is free to produce.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        cut = tokenizer.whole_prefix(context)
-        context, self._new = context[:cut], list(context[cut:])
-        # The old tokens must be whole characters, or they spoil the run of byte tokens that follows.
-        tails = (list(context[-count:]) for count in range(8, 0, -1))
-        self._old = next((tail for tail in tails if _BROKEN not in self._decode(tail)), [])
-        self._given = self._text() if self._new else ""  # the context's share of the new tokens' text
-
-    def _pending(self) -> str:
-        text, given = self._text(), self._given
-        while not text.startswith(given):
-            given = given[:-1]
-        return text[len(given) :]
-
-    def _text(self) -> str:
-        before, after = self._decode(self._old), self._decode(self._old + self._new)
-        return after[len(before) :] if after.startswith(before) else self._decode(self._new)
-
-    def push(self, token: int) -> str:
-        self._new.append(token)
-        text = self._pending()
-        if not text or text.endswith(_BROKEN):
-            return ""
-        self._old, self._new, self._given = self._new, [], ""
-        return text
-
-    def flush(self) -> str:
-        text, self._new = self._pending(), []
-        return text
+    def raw_bytes(self, token: int) -> bytes | None:
+        if (piece := self._inner.id_to_token(token)) is None:
+            return b""
+        if "\ufffd" in piece or "\ufffd" not in self.spell(token):
+            return None
+        if byte_fallback := re.fullmatch("<0x(..)>", piece):
+            return bytes.fromhex(byte_fallback[1])
+        return piece.translate(_BYTE_LEVEL).encode("latin-1", "replace")
 
 
 def load_tokenizer(source: str | os.PathLike[str] | Tokenizer) -> Tokenizer:
-    """`bytes`, a tokenizer.json, a folder that holds one, or a Hugging Face id."""
+    """Load `bytes`, a tokenizer.json with the files beside it, a folder that holds one, or a Hugging Face id.
+
+    Raises OSError if there is none or it can't be downloaded, and ValueError if a file is damaged.
+    """
     if isinstance(source, Tokenizer):
         return source
     if source == ByteTokenizer.name:
         return ByteTokenizer()
     name, path = os.fspath(source), Path(source).expanduser()
     if name and path.exists():
-        file = path / _FILE if path.is_dir() else path
-        if not file.is_file():
-            raise FileNotFoundError(f"{file} is missing: {_CHOICES}")
-        return FileTokenizer(file, file.name)
-    if not isinstance(source, str) or not _HUB_ID.fullmatch(name) or name.endswith((".json", ".model")):
+        path = path / layout.VOCABULARY if path.is_dir() else path
+        find, file, name = open_source(path.parent), path if path.is_file() else None, path.name
+    elif isinstance(source, str) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(?<!\.json)(?<!\.model)", name):
+        file = (find := HubRepository(name))(layout.VOCABULARY)
+    else:
         raise FileNotFoundError(f"there is no tokenizer at {name!r}: {_CHOICES}")
-    return FileTokenizer(_download(name), name)
+    if file is None:
+        raise FileNotFoundError(f"{source} has no {layout.VOCABULARY}: {_CHOICES}")
+    try:
+        return FileTokenizer(layout.read_files(find) | {layout.VOCABULARY: file.read_bytes()}, name)
+    except ValueError as error:
+        raise ValueError(f"{source}: {error}") from None
 
 
 def find_tokenizer(
@@ -235,68 +262,38 @@ def find_tokenizer(
     *,
     vocab_size: int,
     recorded: str | None = None,
-    folder: str | os.PathLike[str] | None = None,
+    files: Mapping[str, bytes] = {},
 ) -> Tokenizer | None:
-    """A checkpoint's tokenizer: `given`, else the tokenizer.json in its `folder` or Hugging Face repository,
-    else the name `recorded` in its config, else the official one for a vocabulary of that size, or None."""
-    if given is None and recorded != ByteTokenizer.name and folder:
-        given = _own_file(Path(folder))
+    """A model's tokenizer: `given`, else the one among its `files`, else the name `recorded` in its config,
+    else the official one for a vocabulary of that size, or None."""
     source = recorded if given is None else given
-    if source is not None:
-        tokenizer = load_tokenizer(source)
-        tokenizer.check_fits(vocab_size)
-        return tokenizer
-    if vocab_size != OFFICIAL_VOCAB_SIZE:
+    if given is None and layout.VOCABULARY in files:
+        source = _models_own(files, layout.VOCABULARY)
+    elif source is None and vocab_size == OFFICIAL_VOCAB_SIZE:
+        source = _official()
+    if source is None:
         return None
+    tokenizer = load_tokenizer(source)
+    if tokenizer.files and layout.GENERATION in files and layout.VOCABULARY not in files:
+        # The model says where its text ends, and leaves the vocabulary to another source.
+        special = {layout.GENERATION: files[layout.GENERATION]}
+        tokenizer = _models_own({**tokenizer.files, **special}, tokenizer.name)
+    tokenizer.check_fits(vocab_size)
+    return tokenizer
+
+
+def _models_own(files: Mapping[str, bytes], name: str) -> Tokenizer:
+    try:
+        return FileTokenizer(files, name)
+    except ValueError as error:
+        raise ValueError(f"the model's {error}") from None
+
+
+def _official() -> Tokenizer | None:
     for name in OFFICIAL:
         try:
             return load_tokenizer(name)
         except OSError as error:
             reason = error
-    warnings.warn(f"going on without a tokenizer, since {reason}", stacklevel=2)
+    warnings.warn(f"going on without a tokenizer, since {reason}", stacklevel=3)
     return None
-
-
-def _own_file(checkpoint: Path) -> Path | None:
-    name = checkpoint.as_posix()
-    if checkpoint.exists() or "/" not in name or not _HUB_ID.fullmatch(name):
-        return checkpoint if (checkpoint / _FILE).is_file() else None
-    try:
-        return _download(name)
-    except OSError:
-        from huggingface_hub import try_to_load_from_cache
-
-        if try_to_load_from_cache(name, _FILE) is None:  # else it remembers that there is no such file
-            warnings.warn(f"{name} may have a tokenizer, but none could be fetched from it", stacklevel=3)
-        return None
-
-
-def _parse_tokenizer(path: Path) -> Any:
-    import tokenizers
-
-    data = path.read_bytes()
-    try:
-        return tokenizers.Tokenizer.from_str(data.decode(json.detect_encoding(data)))
-    except Exception as error:  # the library raises nothing narrower
-        raise ValueError(f"{path} is not a readable tokenizer.json ({error}): {_CHOICES}") from None
-
-
-def _download(name: str) -> Path:
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError
-
-    try:
-        path = Path(hf_hub_download(name, _FILE))
-        with contextlib.suppress(EntryNotFoundError):
-            hf_hub_download(name, _SETTINGS)  # lands beside it
-    except GatedRepoError:
-        raise PermissionError(
-            f"tokenizer {name} is gated: accept its terms on Hugging Face and run `hf auth login`"
-        ) from None
-    except Exception as error:  # the HTTP client's errors share no base class with the hub's
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise OSError(
-            f"tokenizer {name!r} is not a local path and could not be fetched from Hugging Face "
-            f"({reason}): {_CHOICES}"
-        ) from None
-    return path

@@ -76,6 +76,10 @@ def test_limits(key):
         (changed("ssm_cfg", {"layer": "Mamba3", "a_floor": 1}), "did you mean 'A_floor'"),
         (changed("a-activation", "softplus"), "did you mean 'a_activation'"),
         ({"hidden_size": 64}, "'d_model' is missing"),
+        (
+            {"model_type": "mamba3", "hidden_size": 64, "a_floor": 1e-4, "layer_norm_epsilon": 1e-5},
+            "transformers' own Mamba-3.*state-spaces/",
+        ),
         ([], "must be a JSON object"),
     ],
 )

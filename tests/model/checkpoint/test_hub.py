@@ -2,8 +2,10 @@
 
 import hashlib
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
 import tokenizers
 import torch
@@ -11,7 +13,7 @@ from huggingface_hub import constants
 
 from mamba3_finetune import evaluate
 from mamba3_model import Mamba3LM
-from mamba3_runtime.text.tokenizer import find_tokenizer
+from mamba3_runtime import load_tokenizer
 from tests.model.helpers import golden
 from tests.support import CASES, GOLDEN
 
@@ -26,6 +28,10 @@ class Hub(BaseHTTPRequestHandler):
         path = self.server.extras.get(name, path)
         if repo == "gated":
             status, code = 403, "GatedRepo"
+        elif repo.isdigit():
+            status, code = int(repo), ""
+        elif name in self.server.extras and path is None:
+            status, code = 403, ""
         elif repo not in CASES:
             status, code = 404, "RepoNotFound"
         elif revision not in ("main", COMMIT):
@@ -105,6 +111,45 @@ def test_refusals(requests, repo, revision, message):
         Mamba3LM.from_pretrained(f"owner/{repo}", revision=revision)
 
 
+@pytest.mark.parametrize("load", [Mamba3LM.from_pretrained, load_tokenizer])
+@pytest.mark.parametrize(
+    ("repo", "message"),
+    [
+        ("401", "hf auth login"),
+        ("403", "HTTP 403.*access"),
+        ("404", "HTTP 404.*name"),
+        ("429", "HTTP 429.*wait"),
+        ("500", "HTTP 500.*later"),
+        ("503", "HTTP 503.*later"),
+        ("gated", "is gated"),
+        ("absent", "is neither a folder nor"),
+    ],
+)
+def test_an_answer_from_the_hub_is_not_reported_as_no_connection(requests, monkeypatch, load, repo, message):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # the client waits between its retries
+    with pytest.raises(OSError, match=f"owner/{repo} .*{message}") as caught:
+        load(f"owner/{repo}")
+    assert "reached" not in str(caught.value) and "\n" not in str(caught.value)
+
+
+def test_a_tokenizer_is_not_loaded_without_a_file_that_the_hub_refused(requests, extras, tmp_path):
+    extras |= {"tokenizer.json": tmp_path / "own.json", "tokenizer_config.json": None}
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(tmp_path / "own.json"))
+    with pytest.raises(OSError, match=r"tokenizer_config\.json.*HTTP 403"):
+        load_tokenizer("owner/siso")
+
+
+def test_a_partly_cached_tokenizer_loads_offline_with_a_warning(
+    requests, extras, tmp_path, monkeypatch, caplog
+):
+    extras["tokenizer.json"] = tmp_path / "own.json"
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(tmp_path / "own.json"))
+    huggingface_hub.hf_hub_download("owner/siso", "tokenizer.json")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert load_tokenizer("owner/siso").encode("a") == [0]
+    assert "generation_config.json" in caplog.text
+
+
 def test_a_mistyped_path_is_not_sent_to_the_hub(requests, tmp_path):
     (tmp_path / "runs").mkdir()
     with pytest.raises(FileNotFoundError, match="no such folder"):
@@ -123,10 +168,14 @@ def test_a_checkpoint_on_the_hub_has_its_own_tokenizer(requests, extras, tmp_pat
     assert (tmp_path / "copy" / "tokenizer.json").read_bytes() == own.read_bytes()
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_checkpoint_on_the_hub_may_have_no_tokenizer(requests, monkeypatch):
-    assert find_tokenizer(None, vocab_size=250, folder="owner/siso") is None
+def test_a_checkpoint_on_the_hub_may_have_no_tokenizer(requests, monkeypatch, caplog):
+    def files(repo):
+        return Mamba3LM.from_pretrained(repo, a_activation="heavy_tail").tokenizer_files.contents
+
+    for name in ("config.json", "model.safetensors"):
+        huggingface_hub.hf_hub_download("owner/mimo-norm", name)
+    assert not files("owner/siso")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert find_tokenizer(None, vocab_size=250, folder="owner/siso") is None  # the cache remembers
-    with pytest.warns(UserWarning, match="owner/mimo may have a tokenizer"):
-        assert find_tokenizer(None, vocab_size=250, folder="owner/mimo") is None
+    assert not files("owner/siso") and not caplog.text  # the cache remembers
+    assert not files("owner/mimo-norm")
+    assert "owner/mimo-norm may have tokenizer.json" in caplog.text
