@@ -5,13 +5,13 @@ from __future__ import annotations
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from mamba3_files import atomic_folder
-from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, WEIGHTS, Bundle, Manifest, TensorSpec
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, WEIGHTS, Manifest, TensorSpec
 
 CONFIG = "config.pbtxt"
 _MARK = "# Written by mamba3-runtime, format version 1.\n"
@@ -50,7 +50,7 @@ def export_triton(
         (folder / CONFIG).write_text(_MARK + "".join(_text(config, "")), encoding="utf-8")
         (files := folder / "1" / GRAPH).mkdir(parents=True)  # a model of several files is a folder
         for file in (GRAPH, WEIGHTS):
-            shutil.copyfile(source.file(file), files / file)
+            source.copy(file, files)
     return target
 
 

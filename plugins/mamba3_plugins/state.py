@@ -12,4 +12,9 @@ class StateSpec:
     name: str
     shape: tuple[int, ...]
     dtype: str = "f32"
+
+    def __post_init__(self) -> None:
+        if self.dtype != "f32":
+            raise ValueError(f"state {self.name!r} is {self.dtype}, and pools and snapshots hold only f32")
+
     periodic: bool = False  # whether it holds angles, so that values 2 pi apart are the same state

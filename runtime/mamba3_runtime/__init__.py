@@ -1,9 +1,9 @@
 """Run a bundle as many independent streams, on whichever back end this machine has."""
 
 from mamba3_plugins.cuda.arrays import DeviceArray
-from mamba3_runtime.bundle.manifest import BundleError
 from mamba3_runtime.errors import (
     BackendUnavailableError,
+    BundleError,
     NonFiniteError,
     PoolFullError,
     SnapshotError,

@@ -10,6 +10,10 @@ class BackendUnavailableError(RuntimeError):
     """The back end can't run on this machine."""
 
 
+class BundleError(ValueError):
+    """A bundle is missing, damaged, or too new for this release."""
+
+
 class SnapshotError(ValueError):
     """A snapshot is damaged, too new, or from another model."""
 

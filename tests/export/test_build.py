@@ -15,7 +15,7 @@ from mamba3_plugins import pools
 from mamba3_plugins.tensorrt import fields, library
 from mamba3_runtime import BackendUnavailableError, BundleError, Runtime
 from mamba3_runtime.bundle.engines import DECODE, PREFILL, Limits
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from tests import standin
 from tests.bundles import golden_bundle
 from tests.export.test_exporter import contents

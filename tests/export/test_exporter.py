@@ -10,7 +10,7 @@ import torch
 
 from mamba3_export import ExportError, export, export_checkpoint, exporter
 from mamba3_export.onnx import graphs
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from tests.bundles import golden_bundle
 from tests.support import GOLDEN
 

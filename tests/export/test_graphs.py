@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from mamba3_model import LayerState
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from tests.bundles import golden_bundle
 from tests.model.helpers import golden
 from tests.support import CASES, LOGITS_BOUND, STATE_BOUND, error, expected

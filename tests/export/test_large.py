@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3Config, Mamba3LM
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 
 
 def write_checkpoint(folder):

@@ -11,7 +11,7 @@ from mamba3_export import verify
 from mamba3_export.checks import verification
 from mamba3_runtime import BackendUnavailableError, BundleError
 from mamba3_runtime.backends.ort import OrtBackend
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from tests.bundles import golden_bundle
 from tests.support import GOLDEN, LOGITS_BOUND
 

@@ -16,7 +16,8 @@ from mamba3_export.tensorrt.engine import profiles  # noqa: E402
 from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
 from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
 from mamba3_runtime.bundle.engines import Limits  # noqa: E402
-from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, WEIGHTS, Bundle  # noqa: E402
+from mamba3_runtime.bundle.folder import Bundle  # noqa: E402
+from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, WEIGHTS  # noqa: E402
 
 seen = []
 

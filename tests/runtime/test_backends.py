@@ -13,7 +13,7 @@ from mamba3_runtime import BackendUnavailableError, Runtime
 from mamba3_runtime.backends import ort, ort_cuda, unavailable
 from mamba3_runtime.backends.pytorch import backend as torch_backend
 from mamba3_runtime.backends.pytorch.staging import Shape, bucket
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from tests.runtime.targets import ORT, TORCH_TARGETS, tokens
 
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
-from safetensors import safe_open
 
 from mamba3_export.checks.measures import MAX_BOUND, OUTPUT_BOUND, error, raised
 from mamba3_runtime import BackendUnavailableError, Runtime
 from mamba3_runtime.backends import CANDIDATES, unavailable
-from mamba3_runtime.bundle.manifest import EXPECTED, LANGUAGE_MODEL, Bundle
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import EXPECTED, LANGUAGE_MODEL
 from mamba3_runtime.streams.tensors import cut, gather
 
 STREAMS = 2  # the rows of the expected outputs
@@ -50,7 +49,7 @@ def verify(bundle: str | os.PathLike[str]) -> list[Verdict]:
     """A verdict for each back end and device. A damaged bundle raises, as does a machine with no back end."""
     opened = Bundle(bundle)
     for name in opened.manifest.files:
-        opened.file(name)
+        opened.check(name)
     verdicts = [_judge(opened, backend, device) for backend, device in CANDIDATES]
     if all(verdict.status == "skipped" for verdict in verdicts):
         reasons = "; ".join(dict.fromkeys(verdict.reason for verdict in verdicts))
@@ -72,9 +71,8 @@ def _judge(bundle: Bundle, backend: str, device: str) -> Verdict:
 
 def judge(bundle: Bundle, runtime: Runtime) -> Verdict:
     """Hold a runtime with room for STREAMS streams to the bundle's expected outputs."""
-    with safe_open(bundle.file(EXPECTED), "np") as file:
-        expected = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        bounds = OUTPUT_BOUND | json.loads((file.metadata() or {}).get("mamba3", "{}")).get("bounds", {})
+    expected, notes = bundle.tensors(EXPECTED)
+    bounds = OUTPUT_BOUND | notes.get("bounds", {})
     manifest, dtype = bundle.manifest, bundle.manifest.dtype
     dtype = "f32" if (runtime.backend, dtype) == ("onnxruntime", "bf16") else dtype
     bound = min(bounds[dtype], MAX_BOUND[dtype])

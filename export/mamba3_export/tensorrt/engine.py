@@ -6,6 +6,7 @@ import hashlib
 import logging
 import os
 import re
+import tempfile
 from pathlib import Path
 
 import mamba3_plugins
@@ -17,7 +18,8 @@ from mamba3_plugins.tensorrt import library, plugin
 from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime
 from mamba3_runtime.backends.trt import TrtBackend
 from mamba3_runtime.bundle.engines import GRAPHS, Limits, Origin, input_shapes, write_engine
-from mamba3_runtime.bundle.manifest import EXPECTED, WEIGHTS, Bundle, Manifest
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import EXPECTED, WEIGHTS, Manifest
 from mamba3_runtime.text.sampling import is_whole
 
 _log = logging.getLogger("mamba3_export")
@@ -55,12 +57,13 @@ def build(
     if not os.access(opened.path, os.W_OK):
         raise PermissionError(f"{opened.path} can't be written, and the engine goes there: build on a copy")
     queue = Queue(int(named[1]) if named[1] else None)
-    origin, graph = Origin.here(opened, name, queue), opened.file(GRAPHS[name])
-    for needed in (WEIGHTS, EXPECTED):
-        opened.file(needed)
+    origin = Origin.here(opened, name, queue)
+    opened.check(EXPECTED)
 
-    _log.info("Building %s with %s", graph, origin)
-    with entered(queue.context):
+    _log.info("Building %s with %s", opened.path / GRAPHS[name], origin)
+    with entered(queue.context), tempfile.TemporaryDirectory() as private:
+        graph = opened.copy(GRAPHS[name], Path(private))
+        opened.copy(WEIGHTS, Path(private))
         if name == library.FULL:
             if opened.manifest.dtype == "bf16" and driver.current().target.arch < 80:
                 raise BuildError(f"TensorRT has no bf16 on {origin.gpu}: export with --dtype f16 or f32")

@@ -13,7 +13,8 @@ from mamba3_plugins.pools import RING_TAGS
 from mamba3_plugins.tensorrt import library
 from mamba3_runtime.backends.base import Backend
 from mamba3_runtime.bundle.engines import has_engine
-from mamba3_runtime.bundle.manifest import MODULE, Bundle
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import MODULE
 from mamba3_runtime.errors import BackendUnavailableError
 
 __all__ = ["CANDIDATES", "Backend", "open_backend", "unavailable"]

@@ -6,16 +6,18 @@ memory safely, and state is copied only when a batch of several streams changes 
 
 from __future__ import annotations
 
+import mmap
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
 
 from mamba3_runtime.backends.base import Backend, Batch
-from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS, Bundle, BundleError
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS
+from mamba3_runtime.errors import BundleError
 
 # Each session holds its own copy of the weights. For one stream of a large model, reading them is most of a
 # step's time, so a session for the step graph would double the memory and the loading to save about a tenth.
@@ -40,12 +42,14 @@ class OrtBackend(Backend):
         self._shapes = self.manifest.state
         self._outputs = [output.name for output in self.manifest.outputs]
         self._next_state = [f"next_{name}" for name in self._shapes]
-        bundle.file(WEIGHTS)  # the graphs point into it
-        self._scan = self._open(bundle.file(GRAPH))
+        self._weights = bundle.map(WEIGHTS)  # the sessions point into it
+        self._scan = self._open(bundle, GRAPH)
         files = self.manifest.files
         weight_bound = device == "cpu" and slots == 1 and files[WEIGHTS].size >= LARGE_WEIGHTS_BYTES
         skip_step = weight_bound or STEP_GRAPH not in files
-        self._step = self._scan if skip_step else self._open(bundle.file(STEP_GRAPH))
+        self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
+        if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
         self._zero = self._upload([np.zeros(shape, np.float32) for shape in self._shapes.values()])
         self._places: list[Place] = [(self._zero, 0)] * slots
         self._stacked: set[int] = set()  # the slots that may lie in a stack of several
@@ -79,7 +83,7 @@ class OrtBackend(Backend):
         self._places[slot] = (self._upload(state), 0)
 
     def close(self) -> None:
-        del self._scan, self._step, self._places, self._zero
+        del self._scan, self._step, self._places, self._zero, self._weights
 
     def _join(self, places: list[Place]) -> Stack:
         first = places[0][0]
@@ -87,11 +91,13 @@ class OrtBackend(Backend):
             return first
         return Stack(self._gather(places), len(places))
 
-    def _open(self, path: Path) -> Any:
+    def _open(self, bundle: Bundle, name: str) -> Any:
+        graph = bundle.read(name)
         try:
-            return open_session(path, ["CPUExecutionProvider"], few_shapes=path.name == STEP_GRAPH)
+            return open_session(graph, self._weights, ["CPUExecutionProvider"], few_shapes=name == STEP_GRAPH)
         except Exception as error:  # its errors share no narrower base class
-            raise BundleError(f"ONNX Runtime {onnxruntime.__version__} can't load {path}: {error}") from None
+            version = onnxruntime.__version__
+            raise BundleError(f"ONNX Runtime {version} can't load {bundle.path / name}: {error}") from None
 
     def _execute(self, session: Any, feeds: dict[str, np.ndarray], state: list[Any]) -> tuple[list, list]:
         feeds = feeds | dict(zip(self._shapes, state, strict=True))
@@ -111,8 +117,10 @@ class OrtBackend(Backend):
         return stack.tensors
 
 
-def open_session(path: Path, providers: list[Any], few_shapes: bool = False) -> Any:
+def open_session(graph: bytes, weights: Any, providers: list[Any], few_shapes: bool = False) -> Any:
     options = onnxruntime.SessionOptions()
+    options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
+    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     options.log_severity_level = 3
     options.enable_mem_pattern = few_shapes  # it keeps a plan for every shape that it has seen
     options.use_deterministic_compute = True
@@ -120,4 +128,4 @@ def open_session(path: Path, providers: list[Any], few_shapes: bool = False) -> 
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         options.intra_op_num_threads = int(threads)
-    return onnxruntime.InferenceSession(str(path), options, providers=providers, enable_fallback=0)
+    return onnxruntime.InferenceSession(graph, options, providers=providers, enable_fallback=0)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import onnxruntime
 from onnxruntime import OrtValue
 
 from mamba3_runtime.backends.ort import OrtBackend, Place, Stack, open_session
-from mamba3_runtime.bundle.manifest import Bundle
+from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.errors import BackendUnavailableError
 
 _PROVIDER = "CUDAExecutionProvider"
@@ -25,11 +26,14 @@ class OrtCudaBackend(OrtBackend):
         super().__init__(bundle, device, slots)
         self.block_tokens = min(self.block_tokens, 2048)  # the graph keeps every chunk's state in memory
 
-    def _open(self, path: Path) -> Any:
+    def _open(self, bundle: Bundle, name: str) -> Any:
+        graph, provider = bundle.read(name), (_PROVIDER, {"device_id": self._where[1], "use_tf32": 0})
         try:
-            onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
-            session = open_session(path, [(_PROVIDER, {"device_id": self._where[1], "use_tf32": 0})])
+            with redirect_stdout(sys.stderr):  # ONNX Runtime prints its advice, and stdout is for results
+                onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
+                session = open_session(graph, self._weights, [provider])
         except Exception as error:  # its errors share no narrower base class
+            path = bundle.path / name
             raise BackendUnavailableError(f"the CUDA provider can't load {path}: {error}") from None
         if _PROVIDER not in session.get_providers():
             raise BackendUnavailableError("the CUDA provider did not start: check the driver, CUDA and cuDNN")

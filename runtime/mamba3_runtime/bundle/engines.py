@@ -12,13 +12,13 @@ from mamba3_files import atomic_file, read_json
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.tensorrt import library
+from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import (
     ENGINE,
     ENGINE_RECORD,
     GRAPH,
     LANGUAGE_MODEL,
     PLUGIN_GRAPH,
-    Bundle,
     Manifest,
 )
 from mamba3_runtime.bundle.records import parse_record

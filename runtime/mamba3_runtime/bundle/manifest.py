@@ -1,21 +1,23 @@
-"""The bundle folder and its manifest. No file of a bundle is used before its hash has been checked."""
+"""A bundle's manifest: what the model takes, gives and carries, and the hash of each file."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
 import json
-import os
+import math
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from mamba3_files import atomic_file, read_json, tokenizer_files
+from mamba3_files import atomic_file, read_json
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
+from mamba3_plugins.state import StateSpec
 from mamba3_plugins.tensors import TensorSpec
 from mamba3_runtime.bundle.records import parse_record
-from mamba3_runtime.text.tokenizer import ByteTokenizer, FileTokenizer, Tokenizer
+from mamba3_runtime.errors import BundleError
+from mamba3_runtime.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -29,24 +31,28 @@ TOKENIZER = "tokenizer.json"
 KINDS = LANGUAGE_MODEL, MODULE = "language_model", "module"
 
 _FILE_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
-_FIX = "copy the bundle afresh or export it again"
-
-
-class BundleError(ValueError):
-    """A bundle is missing, damaged, or too new for this release."""
+FIX = "copy the bundle afresh or export it again"
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A Mamba-3 layer that carries state."""
+    """A layer that carries state. A Mamba-3 layer's follows from its `shape`; any other lists its `state`."""
 
     name: str  # the module's name in the model
-    shape: LayerShape
-    rows: int = 1  # state rows a stream
+    shape: LayerShape | None
+    rows: int = 1  # state rows per stream
+    state: tuple[StateSpec, ...] = ()
 
     def __post_init__(self) -> None:
         if self.rows < 1:
             raise ValueError(f"rows must be at least 1, not {self.rows}")
+        if (self.shape is None) != bool(self.state):
+            raise ValueError("a layer must have a shape or a list of state, and not both")
+
+    @property
+    def state_spec(self) -> tuple[StateSpec, ...]:
+        """The tensors of one row of state."""
+        return self.state if self.shape is None else self.shape.state_spec
 
 
 @dataclass(frozen=True)
@@ -77,6 +83,7 @@ class Manifest:
     files: dict[str, FileSpec] = field(default_factory=dict)
     fingerprint: str = ""  # of the weights and layers; a snapshot must carry the same
     whole_calls: bool = False  # whether a frame's result depends on the rest of its call, which is never cut
+    min_frames: int = 1  # the shortest call that the module accepts
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -115,45 +122,15 @@ class Manifest:
     def state(self) -> dict[str, tuple[int, ...]]:
         """One stream's float32 state: (rows, ...) by graph input name. The output is "next_" + that name."""
         return {
-            f"state.{index}.{part}": (layer.rows, *shape)
+            f"state.{index}.{spec.name}": (layer.rows, *spec.shape)
             for index, layer in enumerate(self.layers)
-            for part, shape in layer.shape.state.items()
+            for spec in layer.state_spec
         }
 
-
-class Bundle:
-    """An open bundle. Opening checks the manifest and every file's size; `file` checks its content."""
-
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
-        self.manifest = read_manifest(self.path)
-        self._checked: set[str] = set()
-        for name, spec in self.manifest.files.items():
-            file = self.path / name
-            if not file.is_file():
-                raise BundleError(f"{file} is missing: {_FIX}")
-            if (size := file.stat().st_size) != spec.size:
-                raise BundleError(f"{file} has {size} bytes, but was written with {spec.size}: {_FIX}")
-
-    def file(self, name: str) -> Path:
-        """The path of one of the bundle's files, once its hash has matched."""
-        if name not in self.manifest.files:
-            raise BundleError(f"{self.path / MANIFEST} lists no {name}: {_FIX}")
-        if name not in self._checked:
-            if _describe(self.path / name) != self.manifest.files[name]:
-                raise BundleError(f"{self.path / name} has changed since it was written: {_FIX}")
-            self._checked.add(name)
-        return self.path / name
-
-    def tokenizer(self) -> Tokenizer | None:
-        spec = self.manifest.tokenizer
-        if spec is None:
-            return None
-        if spec.name == ByteTokenizer.name and TOKENIZER not in self.manifest.files:
-            return ByteTokenizer()
-        names = {TOKENIZER, *self.manifest.files.keys() & tokenizer_files.NAMES}
-        files = {name: self.file(name).read_bytes() for name in names}
-        return FileTokenizer(files, spec.name, special=(spec.bos_id, spec.eos_ids))
+    @property
+    def state_bytes(self) -> int:
+        """The size of one stream's state, in a snapshot or in host memory."""
+        return 4 * sum(map(math.prod, self.state.values()))
 
 
 def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None = None) -> Manifest:
@@ -163,16 +140,16 @@ def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None
         tokenizer.check_fits(manifest.vocab_size or 0)
         tokenizer.save(folder / TOKENIZER)
         spec = TokenizerSpec(tokenizer.name, tokenizer.bos_id, tokenizer.eos_ids)
-    files = {
-        file.name: _describe(file)
-        for file in sorted(folder.iterdir())
-        if file.is_file() and file.name != MANIFEST and not file.name.startswith(".")
-    }
+    files = {}
+    for path in sorted(folder.iterdir()):
+        if path.is_file() and path.name != MANIFEST and not path.name.startswith("."):
+            with path.open("rb") as file:
+                files[path.name] = describe_file(file)
     if WEIGHTS not in files:
         raise BundleError(f"{folder / WEIGHTS} must be written before the manifest")
     mark = fingerprint(files[WEIGHTS].sha256, manifest.layers)
     manifest = dataclasses.replace(manifest, tokenizer=spec, files=files, fingerprint=mark)
-    record = {"format_version": FORMAT_VERSION, **dataclasses.asdict(manifest)}
+    record = {"format_version": FORMAT_VERSION, **_as_json(manifest)}
     with atomic_file(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps(record | {"checksum": _digest(record)}, indent=1) + "\n")
     return manifest
@@ -189,10 +166,10 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         record = read_json(path)
     except ValueError as error:
-        raise BundleError(f"{error}; {_FIX}") from None
+        raise BundleError(f"{error}; {FIX}") from None
     version = record.get("format_version") if isinstance(record, dict) else None
     if type(version) is not int or version < 1:
-        raise BundleError(f"{path} has no valid format_version, so it is not a bundle's manifest: {_FIX}")
+        raise BundleError(f"{path} has no valid format_version, so it is not a bundle's manifest: {FIX}")
     if version > FORMAT_VERSION:
         raise BundleError(
             f"{path} has format version {version}, and this release reads up to {FORMAT_VERSION}: "
@@ -200,16 +177,16 @@ def read_manifest(folder: Path) -> Manifest:
         )
     checksum = record.pop("checksum", None)
     try:
-        manifest = parse_record(Manifest, {k: v for k, v in record.items() if k != "format_version"})
+        manifest = parse_record(Manifest, record)
     except ValueError as error:
-        raise BundleError(f"{path}: {error}; {_FIX}") from None
+        raise BundleError(f"{path}: {error}; {FIX}") from None
     if checksum != _digest(record):
-        raise BundleError(f"{path} does not match its checksum, so it was edited or damaged: {_FIX}")
+        raise BundleError(f"{path} does not match its checksum, so it was edited or damaged: {FIX}")
     return manifest
 
 
 def fingerprint(weights_sha256: str, layers: tuple[LayerSpec, ...]) -> str:
-    return _digest([weights_sha256, [dataclasses.asdict(layer) for layer in layers]])
+    return _digest([weights_sha256, [_as_json(layer) for layer in layers]])
 
 
 def tensor_metadata(**notes: object) -> dict[str, str]:
@@ -221,9 +198,16 @@ def _digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
-def _describe(path: Path) -> FileSpec:
+def _as_json(record: Any) -> dict[str, Any]:
+    """Leaves out a Mamba-3 layer's empty `state`, which would change the fingerprints of released bundles."""
+    return dataclasses.asdict(record, dict_factory=lambda items: dict(x for x in items if x != ("state", ())))
+
+
+def describe_file(file: IO[bytes], copy: IO[bytes] | None = None) -> FileSpec:
+    """Hash an open file, and write the same bytes to `copy`."""
     digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            digest.update(block)
-        return FileSpec(file.tell(), digest.hexdigest())
+    while block := file.read(1 << 20):
+        digest.update(block)
+        if copy is not None:
+            copy.write(block)
+    return FileSpec(file.tell(), digest.hexdigest())

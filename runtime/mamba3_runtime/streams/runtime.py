@@ -18,7 +18,8 @@ from mamba3_plugins.cuda.arrays import DeviceArray, empty_arrays
 from mamba3_plugins.cuda.queues import stream_handle
 from mamba3_runtime.backends import Backend, open_backend
 from mamba3_runtime.bundle import snapshot as snapshots
-from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Bundle
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.errors import NonFiniteError, PoolFullError, StreamError
 from mamba3_runtime.streams.blocks import Piece
 from mamba3_runtime.streams.frames import check_length, run_frames

@@ -14,7 +14,6 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from mamba3_model import Mamba3Config, Mamba3LM
 from mamba3_model.inference.pooled import PooledLM
@@ -26,7 +25,8 @@ from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits
 from mamba3_runtime.backends.pytorch.graphs import GraphRecorder, Recorder, Recording
 from mamba3_runtime.backends.pytorch.staging import Shape, Stage, Staging, bucket
-from mamba3_runtime.bundle.manifest import WEIGHTS, Bundle
+from mamba3_runtime.bundle.folder import Bundle, safetensors_header
+from mamba3_runtime.bundle.manifest import WEIGHTS
 from mamba3_runtime.text.sampling import Draw
 
 MAX_RECORDINGS = 96
@@ -62,6 +62,18 @@ def _borrowed_stream(queue: Queue | None) -> Any:
         return torch.cuda.ExternalStream(queue.stream, torch.device("cuda", queue.ordinal))
 
 
+def _view_tensors(data: Any) -> dict[str, torch.Tensor]:
+    """The tensors of a safetensors file, as views. The library copies them unless it is given a path."""
+    header, start = safetensors_header(data)
+    header.pop("__metadata__", None)
+    stored = torch.frombuffer(data, dtype=torch.uint8)[start:]
+    dtypes = {name.upper(): dtype for dtype, name in gpu.DTYPES.items()}
+    return {
+        name: stored[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
+        for name, entry in header.items()
+    }
+
+
 class TorchBackend(Backend):
     name = "torch"
 
@@ -95,7 +107,7 @@ class TorchBackend(Backend):
         self._wait()
 
     def _load(self, bundle: Bundle, slots: int) -> Any:
-        tensors = load_file(bundle.file(WEIGHTS), device=self.device)
+        tensors = {name: x.to(self._device) for name, x in _view_tensors(bundle.map(WEIGHTS)).items()}
         if not self._on_gpu:
             tensors = {name: tensor.float() for name, tensor in tensors.items()}
         model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), tensors).eval()

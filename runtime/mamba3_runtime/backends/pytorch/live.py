@@ -33,7 +33,8 @@ from mamba3_runtime.backends.base import Batch
 from mamba3_runtime.backends.pytorch.backend import MAX_RECORDINGS, TorchBackend, _placed
 from mamba3_runtime.backends.pytorch.graphs import Recording
 from mamba3_runtime.backends.pytorch.staging import Shape, bucket
-from mamba3_runtime.bundle.manifest import MODULE, Bundle, LayerSpec, Manifest, fingerprint, tensor_metadata
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import MODULE, LayerSpec, Manifest, fingerprint, tensor_metadata
 
 _log = logging.getLogger("mamba3_runtime")
 

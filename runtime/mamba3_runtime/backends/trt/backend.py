@@ -33,7 +33,8 @@ from mamba3_runtime.bundle.engines import (
     output_shapes,
     read_engine,
 )
-from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Bundle, Manifest
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
 from mamba3_runtime.errors import BackendUnavailableError
 from mamba3_runtime.streams.blocks import Piece, plan_blocks
 from mamba3_runtime.text.sampling import NON_FINITE, Draw

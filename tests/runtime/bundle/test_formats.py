@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from mamba3_runtime import BundleError, Runtime, SnapshotError
 from mamba3_runtime.bundle import snapshot
-from mamba3_runtime.bundle.manifest import MANIFEST, Bundle, read_manifest, write_manifest
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import MANIFEST, read_manifest, write_manifest
 from tests.runtime.targets import FORMAT_V1, TEXT_BUNDLE
 from tests.support import GOLDEN, LOGITS_BOUND, error
 
@@ -69,8 +70,8 @@ def edited(path, value):
     [
         (["format_version"], 2, "version 2.*upgrade"),
         (["format_version"], "1", "format_version"),
-        (["layers"], ..., "layers is missing"),
-        (["layers", 0, "shape", "heads"], "2", r"layers\[0\].shape.heads must be a whole number"),
+        (["layers"], ..., "missing required field `layers`"),
+        (["layers", 0, "shape", "heads"], "2", r"layers\[0\].shape.heads: Expected `int`"),
         (["layers", 0, "shape", "a_activation"], "relu", r"layers\[0\].shape: a_activation"),
         (["config", "a_activation"], "softplus", "checksum"),
         (["vocab_size"], 999, "vocab_size 999"),
