@@ -1,5 +1,6 @@
 """What is particular to one back end."""
 
+import contextlib
 import ctypes
 import weakref
 
@@ -14,7 +15,7 @@ from mamba3_runtime.backends import ort, ort_cuda, unavailable
 from mamba3_runtime.backends.pytorch import backend as torch_backend
 from mamba3_runtime.backends.pytorch.staging import Shape, bucket
 from mamba3_runtime.bundle.folder import Bundle
-from tests.runtime.targets import ORT, TORCH_TARGETS, tokens
+from tests.runtime.targets import ORT, TEXT_BUNDLE, TORCH_TARGETS, tokens
 
 
 @given(st.integers(1, 1500), st.integers(1, 80), st.booleans())
@@ -104,6 +105,15 @@ def test_bound_state_gives_the_same_bits_as_plain_state():
 
     bundle = Bundle(ORT.bundle())
     assert np.array_equal(run(Runtime(bundle, BoundOnTheHost(bundle, "cpu", 8))), run(ORT.load()))
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_onnxruntimes_advice_stays_out_of_stdout(monkeypatch, capsys):
+    monkeypatch.setattr(ort.onnxruntime, "preload_dlls", lambda: print("Failed to load libcudnn"))
+    with contextlib.suppress(BackendUnavailableError):
+        ort_cuda.OrtCudaBackend(Bundle(TEXT_BUNDLE), "cuda:0", 1)
+    out, err = capsys.readouterr()
+    assert not out and "libcudnn" in err
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

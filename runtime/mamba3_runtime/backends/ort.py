@@ -9,6 +9,7 @@ from __future__ import annotations
 import mmap
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -94,7 +95,7 @@ class OrtBackend(Backend):
     def _open(self, bundle: Bundle, name: str) -> Any:
         graph = bundle.read(name)
         try:
-            return open_session(graph, self._weights, ["CPUExecutionProvider"], few_shapes=name == STEP_GRAPH)
+            return open_session(graph, ["CPUExecutionProvider"], self._weights, name == STEP_GRAPH)
         except Exception as error:  # its errors share no narrower base class
             version = onnxruntime.__version__
             raise BundleError(f"ONNX Runtime {version} can't load {bundle.path / name}: {error}") from None
@@ -117,10 +118,14 @@ class OrtBackend(Backend):
         return stack.tensors
 
 
-def open_session(graph: bytes, weights: Any, providers: list[Any], few_shapes: bool = False) -> Any:
+def open_session(
+    graph: Path | bytes, providers: list[Any], weights: Any = None, few_shapes: bool = False
+) -> Any:
+    """A graph that is given as bytes reads `weights`, the weights file's content, which must outlive it."""
     options = onnxruntime.SessionOptions()
-    options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
-    options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    if weights is not None:
+        options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     options.log_severity_level = 3
     options.enable_mem_pattern = few_shapes  # it keeps a plan for every shape that it has seen
     options.use_deterministic_compute = True

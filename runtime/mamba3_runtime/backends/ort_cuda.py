@@ -31,7 +31,7 @@ class OrtCudaBackend(OrtBackend):
         try:
             with redirect_stdout(sys.stderr):  # ONNX Runtime prints its advice, and stdout is for results
                 onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
-                session = open_session(graph, self._weights, [provider])
+                session = open_session(graph, [provider], self._weights)
         except Exception as error:  # its errors share no narrower base class
             path = bundle.path / name
             raise BackendUnavailableError(f"the CUDA provider can't load {path}: {error}") from None
