@@ -7,8 +7,8 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mamba3_model import LayerState, Mamba3
-from mamba3_model.ops.reference import scan_chunked
-from mamba3_model.ops.scan import _scan_packed, scan
+from mamba3_model.ops.reference import scan_chunked, scan_packed
+from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan import backward, forward, routes
 from tests.plugins.shapes import SISO, cases, each_route, each_shape
 from tests.support import error
@@ -35,7 +35,7 @@ def gradients(function, shape, proj, params, state, *rows, through=range(5)):
 
 def compare(shape, dtype, proj, params, state, lengths=None, edges=None, through=range(5)):
     got = gradients(scan, shape, proj, params, state, lengths, edges, through=through)
-    reference, rows = (scan_chunked, lengths) if edges is None else (_scan_packed, edges)
+    reference, rows = (scan_chunked, lengths) if edges is None else (scan_packed, edges)
     want = gradients(reference, shape, proj.double(), params, state, rows, through=through)
     errors = {name: error(got[name], want[name]) for name in want}
     assert all(value <= BOUND[dtype] for value in errors.values()), errors

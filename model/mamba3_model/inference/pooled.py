@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from mamba3_model.layers.checks import check_integers
 from mamba3_model.layers.language_model import Mamba3LM
+from mamba3_model.ops.checks import check_integers
 from mamba3_model.ops.reference import LayerState
 
 

@@ -1,4 +1,4 @@
-"""Finds what a foreign layer computes, by running its own `forward` on the CPU round a dummy kernel.
+"""Finds what a foreign layer computes, by running its own `forward` on the CPU around a dummy kernel.
 
 mamba-ssm's `forward` prepares a GPU kernel's arguments and finishes its result, and its versions differ
 only there. So those two halves are compared with what they should be, on random values.
@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba3_plugins.scan.shape import LayerShape
+from mamba3_model.ops.reference import decay_rate
+from mamba3_plugins.scan.shape import A_ACTIVATIONS, LayerShape
 
 _KERNELS = ("mamba3_siso_combined", "mamba3_mimo_combined")
 _ROWS = (2, 5)  # batch and time
@@ -26,7 +27,7 @@ class UnknownCode(Exception):
 
 
 def form_of_a(layer: nn.Module, shape: LayerShape) -> str:
-    """The layer's `a_activation`. Raises ValueError if it computes anything else than Mamba-3."""
+    """The layer's `a_activation`. Raises ValueError if it computes anything but Mamba-3."""
     with torch.no_grad(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
         generator = torch.Generator().manual_seed(0)
 
@@ -40,7 +41,7 @@ def form_of_a(layer: nn.Module, shape: LayerShape) -> str:
                 given, out = _run(layer, shape, w, random(*_ROWS, layer.d_model), proj, y)  # type: ignore[arg-type]
         except Exception as error:  # foreign code can raise anything
             raise UnknownCode(f"{type(error).__name__}: {error}") from None
-        z, x, b, c, dt, a, trap, turn = proj.split(list(shape.splits), -1)
+        z, x, b, c, dt, a, trap, phi = proj.split(list(shape.splits), -1)
         dt = F.softplus(dt + w["dt_bias"])
         gated = given.get("Z") is not None  # by the kernel; with an out-norm, that may be left to forward
         want = {
@@ -49,7 +50,7 @@ def form_of_a(layer: nn.Module, shape: LayerShape) -> str:
             "V": x,
             "DT": dt.mT,
             "Trap": trap.mT,
-            "Angles": turn[:, :, None].expand(-1, -1, shape.heads, -1),
+            "Angles": phi[:, :, None].expand(-1, -1, shape.heads, -1),
             "Q_bias": w["C_bias"],
             "K_bias": w["B_bias"],
             "D": w["D"],
@@ -66,8 +67,8 @@ def form_of_a(layer: nn.Module, shape: LayerShape) -> str:
             raise ValueError("its forward gives the kernel another rotary_dim_divisor than Mamba-3 does")
         if not _same(out, y[:, :, 0] if gated else _finish(y, z, w, shape)):
             raise ValueError("its forward does other things to the kernel's result than Mamba-3 does")
-        for form, rate in (("softplus", F.softplus(a)), ("heavy_tail", a.relu() + 1 / (1 - a.clamp(max=0)))):
-            if _same(given.get("ADT"), (-rate.clamp(min=shape.a_floor) * dt).mT):
+        for form in A_ACTIVATIONS:
+            if _same(given.get("ADT"), (-decay_rate(a, form, shape.a_floor) * dt).mT):
                 return form
         raise ValueError("its form of A is neither heavy_tail nor softplus")
 
@@ -82,18 +83,18 @@ def _run(
         calls.append(arguments)
         return (y if shape.is_mimo and arguments["MIMO_Out"] is None else y[:, :, 0]).clone()
 
-    double = copy.copy(layer)
+    duplicate = copy.copy(layer)
     parts: dict[str, Any] = {name: value.clone() for name, value in w.items()}
     parts |= {name.removesuffix(".weight"): _norm(w[name], shape) for name in w if name.endswith(".weight")}
-    # A change to in_proj's input shows in every argument, and one round out_proj in the output.
+    # A change to in_proj's input shows in every argument, and one around out_proj in the output.
     parts["in_proj"] = lambda x: proj + (x - u).abs().sum()
     parts["out_proj"] = lambda x: -x
-    vars(double).update(parts)
+    vars(duplicate).update(parts)
     own: Any = type(layer).forward
     names = own.__globals__ | dict.fromkeys(_KERNELS, kernel)
     forward = types.FunctionType(own.__code__, names, None, own.__defaults__, own.__closure__)
     forward.__kwdefaults__ = own.__kwdefaults__
-    out = -forward(double, u.clone())
+    out = -forward(duplicate, u.clone())
     if len(calls) != 1:
         raise RuntimeError(f"it calls {' or '.join(_KERNELS)} {len(calls)} times")
     return calls[0], out

@@ -15,9 +15,9 @@ from mamba3_model.checkpoint.config import Mamba3Config
 from mamba3_model.checkpoint.files import read_checkpoint, write_checkpoint
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
 from mamba3_model.checkpoint.weights import HEAD, check_dtype, fill, fit_weights
-from mamba3_model.layers.checks import check_integers
 from mamba3_model.layers.mixer import Mamba3, zero_padding
 from mamba3_model.layers.norms import LayerNorm, RMSNorm
+from mamba3_model.ops.checks import check_integers
 from mamba3_model.ops.reference import LayerState
 
 

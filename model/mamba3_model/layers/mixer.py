@@ -16,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba3_model.checkpoint.config import known_options, layer_shape
-from mamba3_model.layers.checks import check_integers
 from mamba3_model.layers.interception import substitute
 from mamba3_model.layers.norms import EPS, RMSNorm
+from mamba3_model.ops.checks import check_integers
 from mamba3_model.ops.reference import LayerState
 from mamba3_model.ops.scan import scan
 from mamba3_plugins.state import StateSpec

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.launch import Device, Plan
+from mamba3_plugins.scan.loader import Scan, load_scan
 from mamba3_plugins.scan.shape import LayerShape
 
 DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
@@ -24,6 +26,12 @@ def device_of(tensor: Tensor) -> Device | None:
         return driver.current(index)
 
 
+def scan_for(proj: Tensor, shape: LayerShape) -> Scan | None:
+    """The compiled scan for this input, or None if the kernels do not take its device or dtype."""
+    device = device_of(proj) if proj.dtype in DTYPES else None
+    return None if device is None else load_scan(device, shape, DTYPES[proj.dtype])
+
+
 def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
     """Launch with `values` as the fields of the kernels' Args. Tensors must be contiguous, on one device."""
     like = next(value for value in values.values() if isinstance(value, Tensor))
@@ -33,7 +41,8 @@ def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
         name: value.data_ptr() if isinstance(value, Tensor) else value or 0 for name, value in values.items()
     }
     with _selected(index := like.get_device()):
-        stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0  # a Stream costs microseconds
+        # The public torch.cuda.current_stream builds a Stream object, which costs about as much as a launch.
+        stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
         plan.run(device, stream, **fields)  # type: ignore[arg-type]
 
 
@@ -42,7 +51,7 @@ def _selected(index: int) -> AbstractContextManager[object]:
 
 
 def empty(size: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
-    """Memory for a kernel to fill. Tests replace this, to poison it and put guard bytes round it."""
+    """Memory for a kernel to fill. Tests replace this, to poison it and put guard bytes around it."""
     return torch.empty(size, dtype=dtype, device=like.device)
 
 
@@ -58,4 +67,16 @@ def flatten_parameters(params: Mapping[str, Tensor], shape: LayerShape) -> Tenso
     for name, size in shape.parameters.items():
         if params[name].shape != size:
             raise ValueError(f"{name} has shape {tuple(params[name].shape)}, and the layer needs {size}")
-    return torch.cat([params[name].flatten() for name in shape.parameters]).float()
+    return concatenate([params[name] for name in shape.parameters])
+
+
+def concatenate(params: Sequence[Tensor]) -> Tensor:
+    """`flatten_parameters` for parameters that are in order and have been checked."""
+    return torch.cat([x if x.ndim == 1 else x.flatten() for x in params]).float()
+
+
+def split_parameters(flat: Tensor, shape: LayerShape) -> list[Tensor]:
+    """The inverse of `flatten_parameters`, as views."""
+    sizes = shape.parameters.values()
+    parts = flat.split_with_sizes([math.prod(size) for size in sizes])
+    return [x if len(size) == 1 else x.view(size) for x, size in zip(parts, sizes, strict=True)]

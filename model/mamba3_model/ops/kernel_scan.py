@@ -1,8 +1,8 @@
-"""The scan on the kernels, as a differentiable function from one state to the next."""
+"""The scan's forward and backward passes on the kernels. `params` is the vector of `flatten_parameters`."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,108 +10,106 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from mamba3_model.ops import gpu
-from mamba3_model.ops.reference import LayerState
 from mamba3_plugins.scan.loader import Scan
 from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape
 
-_NO_STATE = (None,) * len(STATE_PARTS)
 
-
-def kernel_scan(
+def forward(
     scan: Scan,
     proj: Tensor,
-    params: Mapping[str, Tensor],
-    state: LayerState | None = None,
-    lengths: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, LayerState]:
-    if proj.shape[-1] != scan.shape.width:
-        raise ValueError(f"in_proj gave {proj.shape[-1]} features, and the layer needs {scan.shape.width}")
-    flat = gpu.flatten_parameters(params, scan.shape)
-    if flat.device != proj.device:
-        raise ValueError(f"the layer's parameters are on {flat.device} and its input is on {proj.device}")
-    rows = (x if x is None else x.to(proj.device, torch.int32).contiguous() for x in (lengths, cu_seqlens))
-    out, *after = _KernelScan.apply(scan, gpu.readable(proj), flat, *rows, *(state or _NO_STATE))
-    return out, LayerState(*after)
+    params: Tensor,
+    state: Sequence[Tensor],
+    lengths: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> tuple[Tensor, ...]:
+    """The output and the parts of the next state. An empty `state` stands for zeros."""
+    rows, inputs = _inputs(proj, params, lengths, cu_seqlens)
+    pool = _pool(scan.shape, rows, proj, state)
+    out = gpu.empty((*proj.shape[:2], scan.shape.inner), proj.dtype, proj)
+    gpu.run(scan.device, scan.forward(rows, proj.shape[1], cu_seqlens is not None), **inputs, **pool, out=out)
+    return out, *pool.values()
 
 
-class _KernelScan(torch.autograd.Function):
-    """Keeps only its inputs: the backward pass runs the scan again."""
+def backward(
+    scan: Scan,
+    grads: Sequence[Tensor | None],
+    proj: Tensor,
+    params: Tensor,
+    state: Sequence[Tensor],
+    lengths: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> list[Tensor]:
+    """The gradients of `proj`, `params` and each part of `state`, from those of `forward`'s results."""
+    shape, (d_out, *d_last) = scan.shape, grads
+    rows, inputs = _inputs(proj, params, lengths, cu_seqlens)
+    d_proj, d_params = gpu.empty(proj.shape, proj.dtype, proj), gpu.empty(params.shape, params.dtype, proj)
+    if not proj.numel():
+        return [d_proj, d_params.zero_(), *_pool(shape, rows, proj, d_last).values()][: 2 + len(state)]
+    d_first = _empty_pool(shape, rows, proj)
+    given = {f"d_last_{part}": value for part, value in zip(STATE_PARTS, d_last, strict=True)}
+    first = dict(zip(STATE_PARTS, state, strict=False))
+    given |= {"first_k": first.get("k"), "first_v": first.get("v")}
+    zeros = params.new_zeros(max(part.numel() for part in d_first.values()))
+    gpu.run(
+        scan.device,
+        scan.backward(rows, proj.shape[1], cu_seqlens is not None),
+        **inputs,
+        **_pool(shape, rows, proj, state),
+        d_out=proj.new_zeros(*proj.shape[:2], shape.inner) if d_out is None else gpu.readable(d_out),
+        d_proj=d_proj if lengths is None else d_proj.zero_(),
+        d_params=d_params,
+        **{name: zeros if x is None else gpu.readable(x.float()) for name, x in given.items()},
+        **{f"d_first_{part}": value for part, value in d_first.items()},
+    )
+    return [d_proj, d_params, *d_first.values()][: 2 + len(state)]
+
+
+class KernelScan(torch.autograd.Function):
+    """The two passes for eager mode, where a registered operator's dispatch would cost more than they do.
+
+    `tensors` are the small parameters and then the state. The backward pass runs the scan again from them.
+    """
 
     @staticmethod
     def forward(
-        ctx: Any,
-        scan: Scan,
-        proj: Tensor,
-        params: Tensor,
-        lengths: Tensor | None,
-        starts: Tensor | None,
-        *state: Tensor | None,
+        ctx: Any, scan: Scan, lengths: Tensor | None, starts: Tensor | None, proj: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
+        count = len(scan.shape.parameters)
+        params, state = gpu.concatenate(tensors[:count]), tensors[count:]
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(proj, params, lengths, starts, *state)
-        ctx.scan, ctx.rows = scan, len(proj) if starts is None else len(starts) - 1
-        pool = _copies(state, scan.shape, ctx.rows, proj)
-        out = gpu.empty((*proj.shape[:2], scan.shape.inner), proj.dtype, proj)
-        plan = scan.forward(ctx.rows, proj.shape[1], starts is not None)
-        gpu.run(
-            scan.device,
-            plan,
-            proj=proj,
-            params=params,
-            out=out,
-            lengths=lengths,
-            starts=starts,
-            capacity=ctx.rows,
-            **pool,
-        )
-        return out, *pool.values()
+        ctx.scan = scan
+        return forward(scan, proj, params, state, lengths, starts)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor | None, *d_last: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         proj, params, lengths, starts, *state = ctx.saved_tensors
-        scan, shape, rows = ctx.scan, ctx.scan.shape, ctx.rows
-        d_proj, d_params = (
-            gpu.empty(proj.shape, proj.dtype, proj),
-            gpu.empty(params.shape, params.dtype, proj),
-        )
-        if rows and proj.shape[1]:
-            gpu.device_of(proj)  # autograd's thread may have no CUDA context yet
-            d_first = _empties(shape, rows, proj)
-            given = {f"d_last_{part}": value for part, value in zip(STATE_PARTS, d_last, strict=True)}
-            given |= {"first_k": state[2], "first_v": state[3]}
-            zeros = params.new_zeros(max(part.numel() for part in d_first.values()))
-            gpu.run(
-                scan.device,
-                scan.backward(rows, proj.shape[1], starts is not None),
-                proj=proj,
-                params=params,
-                lengths=lengths,
-                starts=starts,
-                capacity=rows,
-                **_copies(state, shape, rows, proj),
-                d_out=proj.new_zeros(*proj.shape[:2], shape.inner) if d_out is None else gpu.readable(d_out),
-                d_proj=d_proj if lengths is None else d_proj.zero_(),
-                d_params=d_params,
-                **{name: zeros if x is None else gpu.readable(x.float()) for name, x in given.items()},
-                **{f"d_first_{part}": value for part, value in d_first.items()},
-            )
-        else:
-            d_first = _copies(d_last, shape, rows, proj)
-            d_params.zero_()
-        return None, d_proj, d_params, None, None, *(_NO_STATE if state[0] is None else d_first.values())
+        gpu.device_of(proj)  # autograd's thread may have no CUDA context yet
+        d_proj, d_params, *d_state = backward(ctx.scan, grads, proj, params, state, lengths, starts)
+        return None, None, None, d_proj, *gpu.split_parameters(d_params, ctx.scan.shape), *d_state
 
 
-def _empties(shape: LayerShape, rows: int, like: Tensor) -> dict[str, Tensor]:
+def _inputs(
+    proj: Tensor, params: Tensor, lengths: Tensor | None, cu_seqlens: Tensor | None
+) -> tuple[int, dict[str, Any]]:
+    """The number of sequences, and the kernel arguments that both passes take."""
+    rows = proj.shape[0] if cu_seqlens is None else len(cu_seqlens) - 1
+    inputs = {"proj": gpu.readable(proj), "params": params, "capacity": rows}
+    for name, x in (("lengths", lengths), ("starts", cu_seqlens)):
+        inputs[name] = x if x is None else x.to(proj.device, torch.int32).contiguous()
+    return rows, inputs
+
+
+def _empty_pool(shape: LayerShape, rows: int, like: Tensor) -> dict[str, Tensor]:
     return {name: gpu.empty((rows, *size), torch.float32, like) for name, size in shape.state.items()}
 
 
-def _copies(parts: Sequence[Tensor | None], shape: LayerShape, rows: int, like: Tensor) -> dict[str, Tensor]:
-    """Fresh float32 tensors in the layout of a pool, zero where a part is None."""
-    pool, zeroed = _empties(shape, rows, like), []
-    for copy, part in zip(pool.values(), parts, strict=True):
-        zeroed.append(copy) if part is None else copy.copy_(part)
-    if zeroed:
-        torch._foreach_zero_(zeroed)
+def _pool(shape: LayerShape, rows: int, like: Tensor, parts: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    """A float32 copy of a state for the kernels to update in place, with zeros for the missing parts."""
+    pool, missing = _empty_pool(shape, rows, like), []
+    for copy, part in zip(pool.values(), parts or [None] * len(pool), strict=True):
+        missing.append(copy) if part is None else copy.copy_(part)
+    if missing:
+        torch._foreach_zero_(missing)  # documented, despite its name: one launch for all
     return pool

@@ -1,14 +1,14 @@
-"""Mamba-2's scan, as the case of Mamba-3's with lambda = 1 and no turn, bias, norm or gate."""
+"""Mamba-2's scan, as the case of Mamba-3's with lambda = 1 and no rotation, bias, norm or gate."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor
 
-from mamba3_model.ops import gpu, reference
-from mamba3_model.ops.kernel_scan import kernel_scan
-from mamba3_model.ops.reference import LayerState
-from mamba3_plugins.scan.loader import Scan, load_scan
+from mamba3_model.ops import gpu
+from mamba3_model.ops.checks import has_values
+from mamba3_model.ops.reference import LayerState, Tokens, chunked_recurrence, sequential_recurrence
+from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan.shape import Mamba2Shape
 
 FORMS = ("auto", "sequential", "chunked")
@@ -30,6 +30,7 @@ def mamba2_scan(
     x is (batch, time, heads, width); dt (batch, time, heads), not negative; A (heads,), not positive; B and C
     (batch, time, groups, size); D (heads,) or (heads, width); state (batch, heads, width, size).
     "auto" runs the kernels on a GPU and the chunked form elsewhere; the other two are plain PyTorch anywhere.
+    Raises ValueError for a wrong shape, dtype, device or sign.
     """
     shape = _check(x, dt, A, B, C, D, state, form)
     dtype = torch.promote_types(x.dtype, torch.float32)
@@ -38,17 +39,16 @@ def mamba2_scan(
     if x.numel() == 0:
         return x.clone(), state.to(dtype)
     with torch.autocast(x.device.type, enabled=False):
-        if form == "auto" and x.dtype in gpu.DTYPES and (device := gpu.device_of(x)):
-            y, state = _on_kernels(load_scan(device, shape, gpu.DTYPES[x.dtype]), x, dt, A, B, C, state)
+        on_gpu = x.is_cuda if torch.compiler.is_compiling() else gpu.device_of(x)
+        if form == "auto" and x.dtype in gpu.DTYPES and on_gpu:
+            y, state = _on_kernels(shape, x, dt, A, B, C, state)
         else:
             dt, state = dt.to(dtype), state.to(dtype)
             q, k = (part.to(dtype).repeat_interleave(shape.heads // shape.groups, 2) for part in (C, B))
             q, k, v = (part.unsqueeze(3) for part in (q, k, x.to(dtype)))
-            tokens = reference._Tokens(q, k, v, dt * A.to(dtype), dt, torch.zeros_like(dt))
-            start = tokens, state, torch.zeros_like(state)
-            y, state = (
-                reference._sequential(*start) if form == "sequential" else reference._chunked(*start, 64)
-            )
+            tokens = Tokens(q, k, v, dt * A.to(dtype), dt, torch.zeros_like(dt))
+            recurrence = sequential_recurrence if form == "sequential" else chunked_recurrence
+            y, state = recurrence(tokens, state, torch.zeros_like(state))
             y = y.squeeze(3)
         if D is not None:
             y = y + D.reshape(shape.heads, -1) * x
@@ -56,9 +56,9 @@ def mamba2_scan(
 
 
 def _on_kernels(
-    scan: Scan, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
+    shape: Mamba2Shape, x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor
 ) -> tuple[Tensor, Tensor]:
-    shape, coarse = scan.shape, dt.to(x.dtype)
+    coarse = dt.to(x.dtype)
     fine = (dt - coarse).detach()  # what rounding took away
     parts = torch.zeros_like(x), x, B, C, coarse, fine, torch.zeros_like(coarse)
     proj = torch.cat([part.flatten(2).to(x.dtype) for part in parts], -1)
@@ -67,7 +67,7 @@ def _on_kernels(
         for name, size in shape.parameters.items()
     }
     start = LayerState.zeros(shape, len(x), x.device)._replace(ssm=state)
-    y, end = kernel_scan(scan, proj, params | {"dt_bias": A}, start)
+    y, end = scan(proj, params | {"dt_bias": A}, shape, start)
     return y.view(x.shape), end.ssm
 
 
@@ -99,6 +99,6 @@ def _check(
             )
         if not tensor.is_floating_point() or tensor.device != x.device:
             raise ValueError(f"{name} must hold floats on {x.device}, not {tensor.dtype} on {tensor.device}")
-    if not (x.is_cuda and torch.cuda.is_current_stream_capturing()) and ((dt < 0).any() | (A > 0).any()):
+    if has_values(x) and ((dt < 0).any() | (A > 0).any()):
         raise ValueError("dt must not be negative, nor A positive: pass softplus(dt) and -exp(A_log)")
     return Mamba2Shape(heads, width, size, groups=groups)

@@ -2,13 +2,13 @@
 
 Axes: b batch, t and s time, c chunk, h head, r and u rank, p head width, n state size.
 Arithmetic is float32 (float64 if the input is), also under autocast. Padding is given dt = 0, which
-neither decays, turns nor writes the state.
+neither decays, rotates nor writes the state.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -33,55 +33,88 @@ class LayerState(NamedTuple):
         return cls(*(torch.zeros(batch, *size, dtype=torch.float32, device=device) for size in sizes))
 
 
-class _Tokens(NamedTuple):
+class Tokens(NamedTuple):
+    """The terms of S_t = alpha_t (S_{t-1} + carry_t U_{t-1}) + gamma_t U_t, where U = v^T k, and y = S q."""
+
     q: Tensor  # (b, t, h, r, n)
     k: Tensor  # (b, t, h, r, n)
     v: Tensor  # (b, t, h, r, p)
-    log_decay: Tensor  # (b, t, h), A dt
-    now: Tensor  # (b, t, h), lambda dt: the weight of this token's update
-    before: Tensor  # (b, t, h), (1 - lambda) dt: the weight of the previous token's
+    log_alpha: Tensor  # (b, t, h), A dt
+    gamma: Tensor  # (b, t, h), lambda dt
+    carry: Tensor  # (b, t, h), (1 - lambda) dt: the paper's beta over alpha
 
 
 def scan_sequential(
     proj: Tensor,
     params: Mapping[str, Tensor],
     shape: LayerShape,
-    state: LayerState | None = None,
+    state: Sequence[Tensor] | None = None,
     lengths: Tensor | None = None,
 ) -> tuple[Tensor, LayerState]:
     """The definition, one token at a time: (batch, time, width) to (batch, time, inner) and the next state.
 
     Output past a row's length is zero, and a row of length 0 keeps its state bit for bit.
     """
-    return _layer(_sequential, proj, params, shape, state, lengths)
+    return _layer(sequential_recurrence, proj, params, shape, state, lengths)
 
 
 def scan_chunked(
     proj: Tensor,
     params: Mapping[str, Tensor],
     shape: LayerShape,
-    state: LayerState | None = None,
+    state: Sequence[Tensor] | None = None,
     lengths: Tensor | None = None,
     chunk: int = 64,
 ) -> tuple[Tensor, LayerState]:
     """`scan_sequential` as matrix products over chunks of tokens, in time and memory linear in length."""
     if chunk < 1:
         raise ValueError(f"chunk must be at least 1, not {chunk}")
-    return _layer(partial(_chunked, chunk=chunk), proj, params, shape, state, lengths)
+    return _layer(partial(chunked_recurrence, chunk=chunk), proj, params, shape, state, lengths)
 
 
-def _sequential(tokens: _Tokens, ssm: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
+def scan_packed(
+    proj: Tensor,
+    params: Mapping[str, Tensor],
+    shape: LayerShape,
+    state: Sequence[Tensor] | None,
+    cu_seqlens: Tensor,
+) -> tuple[Tensor, LayerState]:
+    """`scan_chunked` of sequences that are packed into a batch of 1.
+
+    Those of similar length run as one padded batch. Padding all to the longest could take quadratic memory.
+    """
+    edges = cu_seqlens.to(proj.device, torch.int64)
+    lengths = edges.diff()
+    sizes = torch.tensor([length.bit_length() for length in lengths.tolist()], device=proj.device)
+    outputs, states, tokens, rows = [], [], [], []
+    for size in sizes.unique():
+        rows.append(row := (sizes == size).nonzero()[:, 0])
+        steps = torch.arange(int(lengths[row].max()), device=proj.device)
+        live, token = steps < lengths[row, None], edges[row, None] + steps
+        start = None if state is None else [part[row] for part in state]
+        out, end = scan_chunked(proj[0, token.where(live, 0)], params, shape, start, lengths[row])
+        outputs.append(out[live])
+        tokens.append(token[live])
+        states.append(end)
+    order = torch.cat(rows).argsort()
+    after = LayerState(*(torch.cat(parts)[order] for parts in zip(*states, strict=True)))
+    return torch.cat(outputs)[None, torch.cat(tokens).argsort()], after
+
+
+def sequential_recurrence(tokens: Tokens, ssm: Tensor, previous: Tensor) -> tuple[Tensor, Tensor]:
     outputs = []
     for q, k, v, *scalars in zip(*(part.unbind(1) for part in tokens), strict=True):
-        log_decay, now, before = (scalar[..., None, None] for scalar in scalars)
+        log_alpha, gamma, carry = (scalar[..., None, None] for scalar in scalars)
         update = v.mT @ k
-        ssm = log_decay.exp() * (ssm + before * previous) + now * update
+        ssm = log_alpha.exp() * (ssm + carry * previous) + gamma * update
         previous = update
         outputs.append(q @ ssm.mT)
     return torch.stack(outputs, 1), ssm
 
 
-def _chunked(tokens: _Tokens, ssm: Tensor, previous: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
+def chunked_recurrence(
+    tokens: Tokens, ssm: Tensor, previous: Tensor, chunk: int = 64
+) -> tuple[Tensor, Tensor]:
     time = tokens.q.shape[1]
     chunk = min(chunk, time)
 
@@ -89,19 +122,19 @@ def _chunked(tokens: _Tokens, ssm: Tensor, previous: Tensor, chunk: int) -> tupl
         x = F.pad(x, (0, 0) * (x.ndim - 2) + (0, -time % chunk))
         return x.unflatten(1, (-1, chunk)).transpose(2, 3).contiguous()
 
-    # A token counts with weight `now` for itself, and for all later ones also with its successor's `before`.
-    later = cut(tokens.now + F.pad(tokens.before[:, 1:], (0, 0, 0, 1)))
-    ssm = ssm + tokens.before[:, 0, :, None, None] * previous
-    q, k, v, log_decay, now = map(cut, tokens[:5])
+    # A token counts with weight gamma for itself, and for later tokens also with its successor's carry.
+    later = cut(tokens.gamma + F.pad(tokens.carry[:, 1:], (0, 0, 0, 1)))
+    ssm = ssm + tokens.carry[:, 0, :, None, None] * previous
+    q, k, v, log_alpha, gamma = map(cut, tokens[:5])
 
     # Each span (s, t] is summed by itself: a difference of running sums would cancel after a strong decay.
-    spans = log_decay[..., None].expand(*log_decay.shape, chunk).tril(-1).cumsum(-2)
+    spans = log_alpha[..., None].expand(*log_alpha.shape, chunk).tril(-1).cumsum(-2)
     reach = spans.exp() * later[..., None, :]
-    weight = reach.tril(-1) + now.diag_embed()
+    weight = reach.tril(-1) + gamma.diag_embed()
     scores = torch.einsum("bchtrn,bchsun->bchtrsu", q, k) * weight[..., None, :, None]
     y = torch.einsum("bchtrsu,bchsup->bchtrp", scores, v)
 
-    decay = log_decay.cumsum(-1).exp()[..., None, None]
+    decay = log_alpha.cumsum(-1).exp()[..., None, None]
     updates = torch.einsum("bchsup,bchsun->bchpn", v * reach[..., -1, :, None, None], k)
     starts = []
     for whole_decay, update in zip(decay[:, :, :, -1].unbind(1), updates.unbind(1), strict=True):
@@ -112,17 +145,16 @@ def _chunked(tokens: _Tokens, ssm: Tensor, previous: Tensor, chunk: int) -> tupl
 
 
 def _layer(
-    recurrence: Callable[[_Tokens, Tensor, Tensor], tuple[Tensor, Tensor]],
+    recurrence: Callable[[Tokens, Tensor, Tensor], tuple[Tensor, Tensor]],
     proj: Tensor,
     params: Mapping[str, Tensor],
     shape: LayerShape,
-    state: LayerState | None,
+    state: Sequence[Tensor] | None,
     lengths: Tensor | None,
 ) -> tuple[Tensor, LayerState]:
     batch, time, _ = proj.shape
     dtype = torch.promote_types(proj.dtype, torch.float32)
-    state = LayerState.zeros(shape, batch, proj.device) if state is None else state
-    state = LayerState(*(part.to(dtype) for part in state))
+    state = LayerState(*(part.to(dtype) for part in state or LayerState.zeros(shape, batch, proj.device)))
     if batch == 0 or time == 0:
         return proj[..., : shape.inner], state
     lengths = torch.full((batch,), time, device=proj.device) if lengths is None else lengths.to(proj.device)
@@ -133,18 +165,17 @@ def _layer(
         return x[..., None, :] * w[name] if shape.is_mimo else x[..., None, :]
 
     with torch.autocast(proj.device.type, enabled=False):
-        z, x, b, c, dt, a, trap, turn = proj.where(live, 1).to(dtype).split(list(shape.splits), -1)
+        z, x, b, c, dt, a, trap, phi = proj.where(live, 1).to(dtype).split(list(shape.splits), -1)
         z, x = (part.unflatten(-1, (shape.heads, shape.head_dim)) for part in (z, x))
         dt = F.softplus(dt + w["dt_bias"]).where(live, 0)
-        rate = F.softplus(a) if shape.a_activation == "softplus" else a.relu() + 1 / (1 - a.clamp(max=0))
         # The running angle grows without bound, so it is summed and wrapped in float64.
-        turns = (math.pi * turn.double().tanh()[:, :, None] * dt[..., None]).cumsum(1) + state.angle[:, None]
-        angle = (turns - math.tau * (turns.detach() / math.tau).round()).to(dtype)
+        theta = (math.pi * phi.double().tanh()[:, :, None] * dt[..., None]).cumsum(1) + state.angle[:, None]
+        angle = (theta - math.tau * (theta.detach() / math.tau).round()).to(dtype)
         q = _rotate(_heads(c, w["C_norm.weight"], shape) + w["C_bias"], angle, shape)
         k = _rotate(_heads(b, w["B_norm.weight"], shape) + w["B_bias"], angle, shape)
         v = ranks(x, "mimo_x")
-        log_decay = -rate.clamp(min=shape.a_floor) * dt
-        tokens = _Tokens(q, k, v, log_decay, trap.sigmoid() * dt, (-trap).sigmoid() * dt)
+        log_alpha = -decay_rate(a, shape.a_activation, shape.a_floor) * dt
+        tokens = Tokens(q, k, v, log_alpha, trap.sigmoid() * dt, (-trap).sigmoid() * dt)
 
         y, ssm = recurrence(tokens, state.ssm, ranks(state.v, "mimo_x").mT @ state.k.transpose(1, 2))
 
@@ -164,6 +195,12 @@ def _layer(
     return out.flatten(2).where(live, 0).to(proj.dtype), LayerState(*parts)
 
 
+def decay_rate(a: Tensor, a_activation: str, floor: float) -> Tensor:
+    """-A, from its part of `in_proj`'s output."""
+    rate = F.softplus(a) if a_activation == "softplus" else a.relu() + 1 / (1 - a.clamp(max=0))
+    return rate.clamp(min=floor)
+
+
 def _heads(x: Tensor, weight: Tensor, shape: LayerShape) -> Tensor:
     """B or C, normalised and shared out from groups to heads: (b, t, r g n) to (b, t, h, r, n)."""
     x = x.unflatten(-1, (shape.rank, shape.groups, 1, shape.state_size))
@@ -172,7 +209,7 @@ def _heads(x: Tensor, weight: Tensor, shape: LayerShape) -> Tensor:
 
 
 def _rotate(x: Tensor, angle: Tensor, shape: LayerShape) -> Tensor:
-    """Turn the first K pairs of (b, t, h, r, n): (j, j + N/2) for MIMO and (2j, 2j + 1) for SISO."""
+    """Rotate the first K pairs of (b, t, h, r, n): (j, j + N/2) for MIMO and (2j, 2j + 1) for SISO."""
     cos, sin = angle[..., None, :].cos(), angle[..., None, :].sin()
     count, half = shape.angles, shape.state_size // 2
     if shape.is_mimo:

@@ -1,25 +1,38 @@
-"""The one place through which modules run the operator between `in_proj` and `out_proj`."""
+"""The scan, which is everything between `in_proj` and `out_proj`, and its operator `torch.ops.mamba3.scan`.
+
+Compilers and exporters see the operator. Eager calls skip the dispatcher and go straight to the same code:
+on a GPU that saves the host's time, and on a CPU autograd can then differentiate the reference to any order.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
-from mamba3_model.layers.checks import check_rows, check_state
-from mamba3_model.ops import gpu
-from mamba3_model.ops.kernel_scan import kernel_scan
-from mamba3_model.ops.reference import LayerState, scan_chunked
-from mamba3_plugins.scan.loader import load_scan
-from mamba3_plugins.scan.shape import LayerShape
+from mamba3_model.ops import gpu, kernel_scan
+from mamba3_model.ops.checks import check_scan
+from mamba3_model.ops.reference import LayerState, scan_chunked, scan_packed
+from mamba3_plugins.scan.shape import LayerShape, Mamba2Shape
+
+# An empty `state` stands for zeros. The arguments after `mamba2` are the fields of LayerShape.
+_SETTINGS = {field.name: field.type for field in dataclasses.fields(LayerShape)}
+_INPUTS = "Tensor proj, Tensor[] params, Tensor[] state, Tensor? lengths, Tensor? cu_seqlens, bool mamba2, "
+_INPUTS += ", ".join(f"{kind} {name}" for name, kind in _SETTINGS.items())
+_TAGS = (torch.Tag.pt2_compliant_tag,)
+torch.library.define("mamba3::scan", f"({_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", tags=_TAGS)
+torch.library.define("mamba3::scan_backward", f"(Tensor[] grads, {_INPUTS}) -> Tensor[]", tags=_TAGS)
 
 
 def scan(
     proj: Tensor,
     params: Mapping[str, Tensor],
     shape: LayerShape,
-    state: LayerState | None = None,
+    state: Sequence[Tensor] | None = None,
     lengths: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, LayerState]:
@@ -27,40 +40,112 @@ def scan(
 
     Rows are whole, padded (`lengths`), or packed into a batch of 1 (`cu_seqlens`) with a state row each.
     """
-    rows = check_rows(proj.shape[0], proj.shape[1], lengths, cu_seqlens)
-    if state is not None:
-        check_state(state, shape, rows, proj.device)
-    if proj.dtype in gpu.DTYPES and (device := gpu.device_of(proj)):
-        return kernel_scan(
-            load_scan(device, shape, gpu.DTYPES[proj.dtype]), proj, params, state, lengths, cu_seqlens
-        )
-    if cu_seqlens is None:
-        return scan_chunked(proj, params, shape, state, lengths)
-    return _scan_packed(proj, params, shape, state, cu_seqlens)
+    if torch.compiler.is_compiling() or (proj.is_cuda and type(proj) is not Tensor):  # it may hold no data
+        return scan_operator(proj, params, shape, state, lengths, cu_seqlens)
+    ordered = [params[name] for name in shape.parameters]
+    check_scan(shape, proj, ordered, state, lengths, cu_seqlens)
+    if kernels := gpu.scan_for(proj, shape):
+        out, *after = kernel_scan.KernelScan.apply(kernels, lengths, cu_seqlens, proj, *ordered, *state or ())
+    else:
+        out, *after = _reference(shape, proj, ordered, state, lengths, cu_seqlens)
+    return out, LayerState(*after)
 
 
-def _scan_packed(
+def scan_operator(
     proj: Tensor,
     params: Mapping[str, Tensor],
     shape: LayerShape,
-    state: LayerState | None,
-    cu_seqlens: Tensor,
+    state: Sequence[Tensor] | None = None,
+    lengths: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, LayerState]:
-    # Sequences of like length run as one padded batch. Padding all to the longest could take memory quadratic
-    # in the total.
-    edges = cu_seqlens.to(proj.device, torch.int64)
-    lengths = edges.diff()
-    sizes = torch.tensor([length.bit_length() for length in lengths.tolist()], device=proj.device)
-    outputs, states, tokens, rows = [], [], [], []
-    for size in sizes.unique():
-        rows.append(row := (sizes == size).nonzero()[:, 0])
-        steps = torch.arange(int(lengths[row].max()), device=proj.device)
-        live, token = steps < lengths[row, None], edges[row, None] + steps
-        start = None if state is None else LayerState(*(part[row] for part in state))
-        out, end = scan_chunked(proj[0, token.where(live, 0)], params, shape, start, lengths[row])
-        outputs.append(out[live])
-        tokens.append(token[live])
-        states.append(end)
-    order = torch.cat(rows).argsort()
-    after = LayerState(*(torch.cat(parts)[order] for parts in zip(*states, strict=True)))
-    return torch.cat(outputs)[None, torch.cat(tokens).argsort()], after
+    """`scan` as one call of the operator."""
+    tensors = proj, [params[name] for name in shape.parameters], list(state or ()), lengths, cu_seqlens
+    settings = [getattr(shape, name) for name in _SETTINGS]
+    out, *after = torch.ops.mamba3.scan(*tensors, isinstance(shape, Mamba2Shape), *settings)
+    return out, LayerState(*after)
+
+
+def _shape(mamba2: bool, *settings: Any) -> LayerShape:
+    return (Mamba2Shape if mamba2 else LayerShape)(*settings)
+
+
+def _reference(
+    shape: LayerShape, proj: Tensor, params: Sequence[Tensor], state: Any, lengths: Any, cu_seqlens: Any
+) -> tuple[Tensor, ...]:
+    if isinstance(shape, Mamba2Shape):
+        raise ValueError("the operator runs Mamba-2 on the GPU kernels only; call mamba2_scan")
+    form, rows = (scan_chunked, lengths) if cu_seqlens is None else (scan_packed, cu_seqlens)
+    out, after = form(proj, dict(zip(shape.parameters, params, strict=True)), shape, state or None, rows)
+    return out, *after
+
+
+def _forward(proj: Tensor, params: list[Tensor], state: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
+    (lengths, cu_seqlens), shape = rest[:2], _shape(*rest[2:])
+    check_scan(shape, proj, params, state or None, lengths, cu_seqlens)
+    if kernels := gpu.scan_for(proj, shape):
+        return kernel_scan.forward(kernels, proj, gpu.concatenate(params), state, lengths, cu_seqlens)
+    return tuple(map(_own_memory, _reference(shape, proj, params, state, lengths, cu_seqlens)))
+
+
+def _backward(
+    grads: list[Tensor], proj: Tensor, params: list[Tensor], state: Any, *rest: Any
+) -> list[Tensor]:
+    """The gradients of `proj`, of all of `params` as one vector, and of each part of `state`."""
+    rows, shape = rest[:2], _shape(*rest[2:])
+    if kernels := gpu.scan_for(proj, shape):
+        return kernel_scan.backward(kernels, grads, proj, gpu.concatenate(params), state, *rows)
+    dtype = torch.promote_types(proj.dtype, torch.float32)
+    # Inside an operator autograd is switched off below grad mode. Leaving inference mode switches it on.
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(proj.device.type, enabled=False):
+        proj = proj.detach().requires_grad_()
+        params, state = ([x.detach().to(dtype).requires_grad_() for x in part] for part in (params, state))
+        results = _reference(shape, proj, params, state, *rows)
+        loss = sum((x * grad).sum() for x, grad in zip(results, grads, strict=True))
+        d_proj, *found = torch.autograd.grad(loss, [proj, *params, *state], materialize_grads=True)  # type: ignore[arg-type]
+    d_params = torch.cat([x.flatten() for x in found[: len(params)]])
+    return [_own_memory(d_proj), d_params, *map(_own_memory, found[len(params) :])]
+
+
+def _own_memory(x: Tensor) -> Tensor:
+    """An operator's results must not alias its inputs, and must have the strides that its fake form gives."""
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def _fake_forward(proj: Tensor, params: Any, state: Any, lengths: Any, cu_seqlens: Any, *rest: Any) -> Any:
+    shape, dtype = _shape(*rest), torch.promote_types(proj.dtype, torch.float32)
+    rows = proj.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
+    after = (proj.new_empty((rows, *size), dtype=dtype) for size in shape.state.values())
+    return proj.new_empty((*proj.shape[:2], shape.inner)), *after
+
+
+def _fake_backward(grads: Any, proj: Tensor, params: Any, state: Any, *_: Any) -> list[Tensor]:
+    dtype = torch.promote_types(proj.dtype, torch.float32)
+    sizes = (sum(x.numel() for x in params),), *(x.shape for x in state)
+    return [proj.new_empty(proj.shape), *(proj.new_empty(size, dtype=dtype) for size in sizes)]
+
+
+def _save_inputs(ctx: Any, inputs: tuple, output: Any) -> None:
+    proj, params, state, lengths, cu_seqlens, *ctx.settings = inputs
+    ctx.save_for_backward(proj, lengths, cu_seqlens, *params, *state)
+
+
+@once_differentiable
+def _flat_gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+    proj, lengths, cu_seqlens, *tensors = ctx.saved_tensors
+    count = len(_shape(*ctx.settings).parameters)
+    inputs = proj, tensors[:count], tensors[count:], lengths, cu_seqlens
+    return tuple(torch.ops.mamba3.scan_backward(list(grads), *inputs, *ctx.settings))
+
+
+def _gradients(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
+    d_proj, d_params, *d_state = _flat_gradients(ctx, *grads)
+    d_params = gpu.split_parameters(d_params, _shape(*ctx.settings))
+    return d_proj, d_params, d_state, None, None, *[None] * len(ctx.settings)
+
+
+torch.library.impl("mamba3::scan", "default", _forward)
+torch.library.impl("mamba3::scan_backward", "default", _backward)
+torch.library.register_fake("mamba3::scan", _fake_forward)
+torch.library.register_fake("mamba3::scan_backward", _fake_backward)
+torch.library.register_autograd("mamba3::scan", _gradients, setup_context=_save_inputs)
