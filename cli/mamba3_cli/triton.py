@@ -10,7 +10,7 @@ def command(
     bundle: Annotated[Path, typer.Argument(help="A folder that `mamba3 export` wrote.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The model repository, new or not.")],
     name: Annotated[str | None, typer.Option(help="The model's name. Default: the bundle folder's.")] = None,
-    device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
+    device: Annotated[str, typer.Option(help="cpu, or cuda for Triton 24.06 or later.")] = "cpu",
     max_sequences: Annotated[int, typer.Option(help="Sequences that may be open at once.")] = 64,
     idle_seconds: Annotated[float, typer.Option(help="A sequence expires when idle this long.")] = 3600,
 ) -> None:

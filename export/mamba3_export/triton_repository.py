@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from mamba3_files import atomic_folder
+from mamba3_files import atomic_folder, recover
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, WEIGHTS, Manifest, TensorSpec
 
@@ -30,7 +30,23 @@ def export_triton(
     max_sequences: int = 64,
     idle_seconds: float = 3600,
 ) -> Path:
-    """Write the model's folder in `repository`, in place of one that this wrote before, and give its path."""
+    """Add a bundle to a Triton model repository, replacing a model that this function wrote before.
+
+    Args:
+        bundle: A folder that `export` wrote.
+        repository: The model repository, which need not exist yet.
+        name: The model's name, by default the bundle folder's.
+        device: "cpu", or "cuda", which needs Triton's release 24.06 or later.
+        max_sequences: How many sequences an instance keeps open.
+        idle_seconds: How long a sequence may be idle before it expires.
+
+    Returns:
+        The model's folder.
+
+    Raises:
+        ValueError: An option is out of range, or the bundle is damaged.
+        FileExistsError: The repository has a model of that name from another source.
+    """
     source = Bundle(bundle)
     name = Path(os.path.abspath(source.path)).name if name is None else name
     if not re.fullmatch(r"\w[\w.-]*", name, re.ASCII):
@@ -42,12 +58,14 @@ def export_triton(
     if not 1e-6 <= idle_seconds <= 1e9:  # 0 would mean Triton's default
         raise ValueError(f"idle_seconds must be above 0 and at most 1e9, not {idle_seconds!r}")
     target = Path(repository).expanduser() / name
+    recover(target)
     ours = (target / CONFIG).is_file() and (target / CONFIG).read_bytes().startswith(_MARK.encode())
     if target.is_dir() and any(target.iterdir()) and not ours:
         raise FileExistsError(f"{target} holds something else: give another --name or repository")
     config = {"name": name} | _config(source.manifest, max_sequences, idle_seconds) | _placement(device)
     with atomic_folder(target) as folder:
-        (folder / CONFIG).write_text(_MARK + "".join(_text(config, "")), encoding="utf-8")
+        note = "# The use_tf32 parameter needs Triton's release 24.06 or later.\n" if device == "cuda" else ""
+        (folder / CONFIG).write_text(_MARK + note + "".join(_text(config, "")), encoding="utf-8")
         (files := folder / "1" / GRAPH).mkdir(parents=True)  # a model of several files is a folder
         for file in (GRAPH, WEIGHTS):
             source.copy(file, files)
@@ -58,8 +76,8 @@ def _config(manifest: Manifest, max_sequences: int, idle_seconds: float) -> dict
     # Triton batches one row a sequence, so a model with several state rows a stream runs unbatched.
     batched = all(layer.rows == 1 for layer in manifest.layers)
 
-    def tensor(spec: TensorSpec) -> dict[str, Any]:
-        dims = [*[1] * (not batched), *spec.axes]
+    def tensor(spec: TensorSpec, rows: int) -> dict[str, Any]:
+        dims = [*[rows] * (not batched), *spec.axes]
         kind = _Enum("TYPE_" + spec.dtype.upper().replace("FLOAT", "FP"))
         sizes = {"dims": dims} if dims else {"dims": [1], "reshape": {"shape": []}}
         return {"name": spec.name, "data_type": kind} | sizes
@@ -79,8 +97,8 @@ def _config(manifest: Manifest, max_sequences: int, idle_seconds: float) -> dict
     return {
         "backend": "onnxruntime",
         "max_batch_size": max_sequences if batched else 0,
-        "input": tuple(map(tensor, inputs)),
-        "output": tuple(map(tensor, manifest.outputs)),
+        "input": tuple(tensor(spec, 1) for spec in inputs),
+        "output": tuple(tensor(spec, -1) for spec in manifest.outputs),  # these must match the graph exactly
         "sequence_batching": {
             "max_sequence_idle_microseconds": round(1e6 * idle_seconds),
             "oldest": {"max_candidate_sequences": max_sequences},  # `direct` would run idle rows on garbage

@@ -74,6 +74,7 @@ def test_it_replaces_only_its_own_work(tmp_path):
     export_triton(TEXT_BUNDLE, tmp_path)
     config = parse(export_triton(TEXT_BUNDLE, tmp_path, device="cuda", idle_seconds=5))
     assert config.sequence_batching.max_sequence_idle_microseconds == 5 * 10**6
+    assert "24.06" in (tmp_path / "bundle" / "config.pbtxt").read_text()
     assert config.instance_group[0].kind == schema.ModelInstanceGroup.KIND_GPU
     assert config.optimization.execution_accelerators.gpu_execution_accelerator[0].parameters == {
         "use_tf32": "0"
@@ -106,6 +107,6 @@ def test_several_state_rows_a_stream_are_not_batched(tmp_path):
     assert {t.name: t.dims for t in (*config.input, *config.output)} == {
         "x": [1, -1, 3],
         "lengths": [1],
-        "y": [1],
+        "y": [-1],  # Triton holds outputs, unlike inputs, to exactly the graph's shape
     }
     assert config.sequence_batching.state[0].dims == [3, 2, 2]
