@@ -20,7 +20,8 @@ install_cpu_torch() {
 
 echo "Installing into .venv; the first time takes a few minutes" >&2
 if nvidia-smi -L >/dev/null 2>&1; then
-  extras+=,cuda
+  # nvidia-smi's header names the newest CUDA that the driver supports.
+  if [[ $(nvidia-smi) =~ CUDA\ Version:\ 12 ]]; then extras+=,cuda12; else extras+=,cuda; fi
 elif [ "$(uname)" = Linux ] && ! pip show --quiet torch 2>/dev/null; then
   install_cpu_torch || echo "Found no CPU build of torch, so taking the default one" >&2
 fi

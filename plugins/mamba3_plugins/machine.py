@@ -1,4 +1,4 @@
-"""What this machine offers the kernels, in words. Nothing here raises or makes a CUDA context."""
+"""Reports whether the kernels can run on this machine. Nothing here raises or makes a CUDA context."""
 
 from __future__ import annotations
 

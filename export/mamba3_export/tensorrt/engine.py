@@ -50,9 +50,7 @@ def build(
     name = library.RTX if rtx else library.builder()
     trt = library.load(name)
     if reason := mamba3_plugins.unavailable():
-        hint = (
-            "" if rtx or name == library.FULL else f" (and to get TensorRT: {library.INSTALL[library.FULL]})"
-        )
+        hint = "" if rtx or name == library.FULL else f" (and to get TensorRT: {library.install_command()})"
         raise BackendUnavailableError(f"an engine is built on the GPU that will run it, and {reason}{hint}")
     if not os.access(opened.path, os.W_OK):
         raise PermissionError(f"{opened.path} can't be written, and the engine goes there: build on a copy")

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import functools
 import importlib
+from importlib.metadata import distributions
 from importlib.util import find_spec
 from typing import Any
 
+from mamba3_plugins.cuda.compiler import driver_major
+
 FULL, RTX, LEAN = "tensorrt", "tensorrt_rtx", "tensorrt_lean"
 TITLES = {FULL: "TensorRT", RTX: "TensorRT-RTX", LEAN: "TensorRT's lean runtime"}
-INSTALL = {FULL: "pip install 'mamba3-runtime[tensorrt]'", RTX: "pip install 'mamba3-runtime[tensorrt-rtx]'"}
 OLDEST = (10, 3)
 
 
@@ -17,14 +19,25 @@ def installed() -> list[str]:
     return [name for name in TITLES if find_spec(name)]
 
 
+def install_command(name: str = FULL) -> str:
+    extra = ("tensorrt-rtx" if name == RTX else "tensorrt") + ("-cu12" if driver_major() == 12 else "")
+    return f"pip install 'mamba3-runtime[{extra}]'"
+
+
 def load(name: str) -> Any:
+    """Import FULL, RTX or LEAN, or raise an ImportError that names the fix."""
+    if driver_major() == 12 and any(distributions(name=f"{name}_cu13")):
+        remove = f"pip uninstall {name}_cu13 {name}_cu13_libs {name}_cu13_bindings"
+        raise ImportError(f"this {TITLES[name]} needs a CUDA 13 driver: {remove} && {install_command(name)}")
     try:
         trt = importlib.import_module(name)
     except (ImportError, OSError) as error:
         state = f"does not load ({error})" if name in installed() else "is not installed"
-        raise ImportError(f"{TITLES[name]} {state}: {INSTALL.get(name, INSTALL[FULL])}") from None
+        raise ImportError(f"{TITLES[name]} {state}: {install_command(name)}") from None
     if name != RTX and tuple(map(int, trt.__version__.split(".")[:2])) < OLDEST:
-        raise ImportError(f"{TITLES[name]} {trt.__version__} is older than 10.3: {INSTALL[FULL]} --upgrade")
+        raise ImportError(
+            f"{TITLES[name]} {trt.__version__} is older than 10.3: {install_command()} --upgrade"
+        )
     return trt
 
 
@@ -33,7 +46,7 @@ def builder() -> str:
     found = installed()
     if not {FULL, RTX} & set(found):
         state = "is not installed" + (" (its lean runtime can't build engines)" if found else "")
-        raise ImportError(f"TensorRT {state}: {INSTALL[FULL]}")
+        raise ImportError(f"TensorRT {state}: {install_command()}")
     return found[0]
 
 
@@ -55,5 +68,5 @@ def describe() -> list[str]:
 
 @functools.cache
 def logger(trt: Any) -> Any:
-    """TensorRT keeps the first logger that it is given, so there is one, and it lives on."""
+    """TensorRT keeps the first logger that it is given, so one logger serves the whole process."""
     return trt.Logger(trt.Logger.WARNING)
