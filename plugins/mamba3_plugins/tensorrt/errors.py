@@ -1,4 +1,4 @@
-"""TensorRT only prints what a Python callback raises. These keep it, to raise it again from the call."""
+"""TensorRT only prints what a Python callback raises. These helpers record it and raise it afterwards."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def recorded(callback: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def plugin_errors() -> Iterator[None]:
-    """Raise, on leaving the block, the first exception that a plugin met in it on this thread."""
+    """Wrap TensorRT calls, and on exit raise the first exception that a plugin raised on this thread."""
     vars(_thread).pop("error", None)
     try:
         yield

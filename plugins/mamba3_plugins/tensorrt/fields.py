@@ -1,4 +1,4 @@
-"""What a plugin node is called, and its one field, in an ONNX graph and in an engine alike."""
+"""The plugin's name and its one field, which are the same in an ONNX graph and in an engine."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class Layer:
     shape: LayerShape
     dtype: str
     pool: int  # its row of `pools`
-    # Only in an engine: the workspace that the builder was promised, at two numbers of tokens.
+    # Only in an engine: the workspace sizes reported to the builder, for two token counts.
     workspace: tuple[int, ...] = ()
 
     def encode(self) -> str:

@@ -2,7 +2,7 @@
 
 Inputs: `in_proj`'s output (batch, time, width), the small parameters as one float32 vector, int32 slots and
 lengths (batch), and int64 `pools` (layers, 6). Output: the gated result (batch, time, heads * head width).
-The state that `pools` describes changes in place, out of TensorRT's sight.
+The state that `pools` describes is updated in place; TensorRT does not know about it.
 """
 
 from __future__ import annotations
@@ -24,12 +24,17 @@ from mamba3_plugins.tensorrt import library
 from mamba3_plugins.tensorrt.errors import recorded
 from mamba3_plugins.tensorrt.fields import FIELD, NAME, NAMESPACE, POOL_WORDS, VERSION, Layer
 
-_PROBE_TOKENS = (1, 1 << 20)  # the workspace is affine in the tokens, so two sizes pin it down
+_PROBE_TOKENS = (1, 1 << 20)  # the workspace is affine in the tokens, so two sizes determine it
 _lock = threading.Lock()
 
 
 def register_plugins() -> None:
-    """Make the plugin known to TensorRT, before parsing a graph or loading an engine. May be called again."""
+    """Make the plugin known to TensorRT, before parsing a graph or loading an engine. May be called again.
+
+    Raises:
+        ImportError: TensorRT is missing, older than 10.3, or built for a newer CUDA than the driver's.
+        RuntimeError: TensorRT's registry refused the plugin.
+    """
     found = library.installed()
     register(
         library.load(library.LEAN if library.LEAN in found and library.FULL not in found else library.FULL)
@@ -41,12 +46,12 @@ def register(trt: Any) -> None:
         registry = trt.get_plugin_registry()
         if registry.get_creator(NAME, VERSION, NAMESPACE) is not None:
             return
-        if not registry.register_creator(_immortal(creator_class(trt)()), NAMESPACE):
+        if not registry.register_creator(_keep_alive(creator_class(trt)()), NAMESPACE):
             raise RuntimeError(f"TensorRT {trt.__version__} refused to register the plugin {NAME}")
 
 
-def _immortal(instance: Any) -> Any:
-    """TensorRT deletes its half of a plugin itself, so Python must never collect it, not even at exit."""
+def _keep_alive(instance: Any) -> Any:
+    """TensorRT deletes a plugin's C++ object itself, so Python must never collect it, not even at exit."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(instance))
     return instance
 
@@ -78,9 +83,9 @@ def creator_class(trt: Any) -> type:
             trt.IPluginV3OneRuntime.__init__(self)
             self.plugin_name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
             self.num_outputs = 1
-            self.layer, self.scan, self.live = layer, scan, live
-            self._fields, self._behind_fields = _fields(trt, layer.encode())
-            _immortal(self)
+            self.layer, self.scan, self.live = layer, scan, live  # `live` is false in the build phase
+            self._fields, self._field_storage = _fields(trt, layer.encode())
+            _keep_alive(self)
 
         def get_capability_interface(self, type: Any) -> Plugin:
             return self
@@ -154,7 +159,7 @@ def creator_class(trt: Any) -> type:
         def __init__(self) -> None:
             trt.IPluginCreatorV3One.__init__(self)
             self.name, self.plugin_version, self.plugin_namespace = NAME, VERSION, NAMESPACE
-            self.field_names, self._behind_fields = _fields(trt, "")
+            self.field_names, self._field_storage = _fields(trt, "")
 
         @recorded
         def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
@@ -174,8 +179,32 @@ def creator_class(trt: Any) -> type:
     return Creator
 
 
+class _PluginField(ctypes.Structure):
+    """`nvinfer1::PluginField`, as NvInferRuntimePlugin.h declares it."""
+
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("data", ctypes.c_void_p),
+        ("type", ctypes.c_int32),
+        ("length", ctypes.c_int32),
+    )
+
+
 def read_layer(field_collection: Any) -> Layer:
-    return Layer.decode(b"".join(field.data.tobytes() for field in field_collection if field.name == FIELD))
+    return Layer.decode(b"".join(_field_bytes(field) for field in field_collection if field.name == FIELD))
+
+
+def _field_bytes(field: Any) -> bytes:
+    """With NumPy 2, `data` in the bindings of TensorRT 10.3 to 10.15 repeats its first element.
+
+    There we read the C++ struct, whose address pybind11 stores right after the Python object's header.
+    """
+    if type(field)(FIELD, b"ab", type(field.type).CHAR).data.tobytes() == b"ab":
+        return field.data.tobytes()
+    raw = _PluginField.from_address(ctypes.c_size_t.from_address(id(field) + object.__basicsize__).value)
+    if (raw.type, raw.length) != (int(field.type), field.size):
+        raise ImportError("this TensorRT can't read plugin fields: upgrade it to 10.16, or install 'numpy<2'")
+    return ctypes.string_at(raw.data, raw.length)
 
 
 def _check_shapes(layer: Layer, shapes: list[tuple[int, ...]]) -> None:
