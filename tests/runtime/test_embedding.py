@@ -141,12 +141,16 @@ def test_a_capsule_keeps_the_memory_until_it_goes(runtime, cuda):
         np.asarray(array)
     with pytest.raises(BufferError):
         array.__dlpack__(dl_device=(1, 0))
+    device = array.__dlpack_device__()
+    assert device == (2, 0)
     del array
     gc.collect()
-    tensor = arrays._inside(capsule)
-    assert (tensor.data, tensor.device_type, tensor.shape[:2]) == (address, 2, [1, WIDTH])
     assert address in cuda.allocated
-    del capsule
+    made = SimpleNamespace(__dlpack__=lambda capsule=capsule, **_: capsule, __dlpack_device__=lambda: device)
+    view = arrays._strided_view().from_dlpack(made, -1)
+    assert (view.ptr, view.shape) == (address, (1, WIDTH))
+    assert address in cuda.allocated
+    del capsule, made, view
     assert address not in cuda.allocated
 
 

@@ -8,10 +8,12 @@ import ctypes
 import functools
 import itertools
 import threading
+from types import SimpleNamespace
 
+import numpy as np
 from cuda.bindings import driver as bindings
 
-from mamba3_plugins.cuda import driver, queues
+from mamba3_plugins.cuda import arrays, driver, queues
 from mamba3_plugins.scan import qualify
 from tests.twin import Twin
 
@@ -165,6 +167,18 @@ class Driver:
             self.submit(stream, work)
 
 
+class HostView:
+    """cuda-core asks the real driver about an address before it makes a capsule, so NumPy makes ours."""
+
+    @staticmethod
+    def from_dlpack(array, stream, real=arrays._strided_view):
+        return real().from_dlpack(array, stream)
+
+    @staticmethod
+    def from_cuda_array_interface(array, stream):
+        return np.asarray(SimpleNamespace(__array_interface__=array.__cuda_array_interface__, owner=array))
+
+
 def install(monkeypatch):
     fake, destroy = Driver(), queues._destroy
 
@@ -176,6 +190,7 @@ def install(monkeypatch):
     monkeypatch.setattr(driver, "call", fake.call)
     monkeypatch.setattr(driver, "api", lambda: bindings)
     monkeypatch.setattr(driver, "current", current)
+    monkeypatch.setattr(arrays, "_strided_view", lambda: HostView)
     monkeypatch.setattr(driver, "inspect", lambda device: (fake.gpu_name, TWIN.target))
     monkeypatch.setattr(qualify, "QUALIFIED", {TWIN.identity})
     monkeypatch.setattr(queues, "primary_context", functools.cache(queues.primary_context.__wrapped__))

@@ -1,8 +1,7 @@
-"""Trading device arrays with other libraries, through DLPack and `__cuda_array_interface__`."""
+"""Exchanging device arrays with other libraries, through DLPack and `__cuda_array_interface__`."""
 
 from __future__ import annotations
 
-import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,40 +10,32 @@ from typing import Any
 
 import numpy as np
 
+from mamba3_plugins.cuda.compiler import INSTALL
 from mamba3_plugins.cuda.launch import aligned
-from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, Resource
+from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, Resource, entered
 
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's device types
-_KINDS = {0: "i", 1: "u", 2: "f", 5: "c", 6: "b"}  # DLPack's type codes, as NumPy's kinds
 
 
-class _DLTensor(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_uint64),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
-        ("lanes", ctypes.c_uint16),
-        ("shape", ctypes.POINTER(ctypes.c_int64)),
-        ("strides", ctypes.POINTER(ctypes.c_int64)),
-        ("byte_offset", ctypes.c_uint64),
-    )
-
-
-def _inside(capsule: Any) -> _DLTensor:
-    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return _DLTensor.from_address(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor"))
+def _strided_view() -> Any:
+    """cuda-core's class that reads and writes DLPack capsules. It is slow to import, and seldom needed."""
+    try:
+        from cuda.core.utils import StridedMemoryView
+    except ImportError:
+        raise ImportError(f"DLPack needs cuda-core: {INSTALL}") from None
+    return StridedMemoryView
 
 
 class DeviceArray:
-    """A finished, contiguous result on a GPU. Its memory lives as long as it does, or any view of it."""
+    """A finished, contiguous result on a GPU, for `torch.from_dlpack`, `cupy.asarray` and the like.
+
+    `address`, `shape` and `dtype` describe it. Its memory lives as long as it does, or any view of it.
+    """
 
     def __init__(
         self, queue: Queue, memory: Resource, offset: int, shape: tuple[int, ...], dtype: Any
     ) -> None:
-        self._ordinal, self._memory = queue.ordinal, memory
+        self._ordinal, self._context, self._memory = queue.ordinal, queue.context, memory
         self.address = memory.handle + offset
         self.shape, self.dtype = shape, np.dtype(dtype)
 
@@ -60,13 +51,15 @@ class DeviceArray:
         self, *, stream: Any = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a DeviceArray is only shared where it is: take it first, and copy it then")
-        # NumPy never reads this view. It makes the capsule, and keeps `owner` alive for the consumer.
-        interface = self.__cuda_array_interface__ | {"data": (self.address, False)}
-        capsule = np.asarray(SimpleNamespace(__array_interface__=interface, owner=self)).__dlpack__()
-        tensor = _inside(capsule)
-        tensor.device_type, tensor.device_id = self.__dlpack_device__()
-        return capsule
+            raise BufferError("a DeviceArray can't be copied or moved by DLPack: import it, then copy that")
+        # cuda-core asks the driver which GPU an address is on, so even an empty array needs a valid one.
+        data = (self.address if math.prod(self.shape) else self._memory.handle, False)
+        interface = self.__cuda_array_interface__ | {"data": data}
+        with entered(self._context):  # -1: the array is finished, so no stream has to wait
+            described = SimpleNamespace(__cuda_array_interface__=interface, owner=self)
+            return (
+                _strided_view().from_cuda_array_interface(described, -1).__dlpack__(max_version=max_version)
+            )
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError("a DeviceArray is on a GPU: take it with `from_dlpack`, or feed without on_device")
@@ -93,7 +86,7 @@ def is_on_device(array: Any) -> bool:
 
 @dataclass(frozen=True)
 class View:
-    """Someone else's device array, safe to read on one queue."""
+    """A caller's device array, which is safe to read on the queue that it was viewed with."""
 
     address: int
     shape: tuple[int, ...]
@@ -112,22 +105,19 @@ class View:
             dtype = np.dtype(given["typestr"])
             return cls(given["data"][0], tuple(given["shape"]), given.get("strides"), dtype, array)
         try:
-            capsule = array.__dlpack__(
-                stream=queue.stream or LEGACY_STREAM
-            )  # makes our stream wait for theirs
-        except BufferError as error:
-            raise ValueError(f"the device array can't be shared: {error}") from None
-        tensor = _inside(capsule)
-        if tensor.code not in _KINDS or tensor.lanes != 1 or tensor.bits % 8:
+            # This makes our stream wait for the producer's. cuda-core gets only the capsule, since it would
+            # order a torch tensor's stream with an event, which fails outside torch's own context.
+            capsule = array.__dlpack__(stream=queue.stream or LEGACY_STREAM)
+            made = SimpleNamespace(__dlpack__=lambda **_: capsule, __dlpack_device__=array.__dlpack_device__)
+            view = _strided_view().from_dlpack(made, -1)
+            if (dtype := view.dtype).kind not in "iufcb":
+                raise TypeError(f"NumPy has no {dtype}")
+        except (BufferError, TypeError, NotImplementedError) as error:
             raise ValueError(
-                f"a device array must have one of NumPy's types, not {getattr(array, 'dtype', '')}"
-            )
-        dtype, shape = (
-            np.dtype(f"{_KINDS[tensor.code]}{tensor.bits // 8}"),
-            tuple(tensor.shape[: tensor.ndim]),
-        )
-        strides = tuple(s * dtype.itemsize for s in tensor.strides[: tensor.ndim]) if tensor.strides else None
-        return cls(tensor.data + tensor.byte_offset, shape, strides, dtype, capsule)
+                f"a device array must be shareable, with one of NumPy's types: {error}"
+            ) from None
+        strides = view.strides and tuple(stride * dtype.itemsize for stride in view.strides)
+        return cls(view.ptr, view.shape, strides, dtype, view)
 
     def download(self, queue: Queue) -> np.ndarray:
         if self.strides is None or 0 in self.shape:

@@ -1,4 +1,4 @@
-"""Compiled kernels and verdicts on disk. A cache that is damaged or can't be written only costs time."""
+"""The disk cache of kernels and self-check results. A damaged or read-only one only costs time."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A CUDA context and stream, which may be someone else's, and the memory and graphs made in them."""
+"""A CUDA context and stream, possibly the caller's, and the memory and graphs created in them."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class NoSuchGpuError(ValueError):
 
 
 class Resource:
-    """Something that the driver made. It is given back by `release`, or when the last reference goes."""
+    """A driver handle, which is destroyed by `release` or when the last reference to it goes."""
 
     def __init__(self, context: int, handle: int, destroy: Callable[[int], object]) -> None:
         self.handle = handle
@@ -30,7 +30,7 @@ class Resource:
 
 
 def _destroy(context: int, handle: int, destroy: Callable[[int], object]) -> None:
-    with suppress(RuntimeError), entered(context):  # a context that has failed or gone takes it along
+    with suppress(RuntimeError), entered(context):  # a failed or destroyed context has freed it already
         destroy(handle)
 
 
@@ -40,7 +40,7 @@ def is_current(context: int) -> bool:
 
 @contextmanager
 def entered(context: int) -> Iterator[None]:
-    """Make `context` current on this thread, and then put back what was."""
+    """Make `context` current on this thread, and restore the previous one afterwards."""
     if is_current(context):
         yield
         return
@@ -73,7 +73,7 @@ def stream_handle(stream: Any) -> int:
 
 
 class Queue:
-    """Work in order on one stream: the given one, or a new one that follows the legacy default stream.
+    """Queues work on one stream: the given one, or a new one that synchronises with the legacy stream.
 
     Its context is the stream's, else the current one if that is on GPU `ordinal`, else the primary one.
     Every method may be called from any thread, whatever context is current there.
@@ -110,12 +110,12 @@ class Queue:
             return Resource(self.context, device.allocate(size), device.free)
 
     def upload(self, address: int, array: np.ndarray) -> None:
-        """From a contiguous array, which may change as soon as this returns: the driver stages it."""
+        """Queue a copy from a contiguous array, which may change at once, since the driver stages it."""
         if array.nbytes:
             self._call("cuMemcpyHtoDAsync", address, array.ctypes.data, array.nbytes, self.stream)
 
     def download(self, address: int, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        """Waits for the stream."""
+        """Copy device memory into a new array, and wait for the stream."""
         array = np.empty(shape, dtype)
         if array.nbytes:
             self._call("cuMemcpyDtoHAsync", array.ctypes.data, address, array.nbytes, self.stream)
@@ -134,7 +134,7 @@ class Queue:
         self._call("cuStreamSynchronize", self.stream if stream is None else stream)
 
     def rehearse(self, work: Callable[[int], None]) -> None:
-        """Run `work(stream)` where `capture` will, so that whatever it sets up on first use is done."""
+        """Warm up `work(stream)` on the capture stream, so that its first-use setup is not captured."""
         self._side = self._side or self._new_stream(blocking=False)  # a default stream can't be captured
         self.synchronize()
         with entered(self.context):
@@ -168,7 +168,7 @@ class Queue:
 
 @contextmanager
 def no_collection() -> Iterator[None]:
-    """The collector could free device memory, which would end a capture."""
+    """Pause the garbage collector, which could free device memory and so invalidate a graph capture."""
     enabled = gc.isenabled()
     gc.disable()
     try:
