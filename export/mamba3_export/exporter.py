@@ -50,6 +50,8 @@ def export(
             "for a folder, use export_checkpoint"
         )
     _check_dtype(dtype)
+    if convert := getattr(model, "to_language_model", None):  # Mamba3ForCausalLM, also inside PEFT's wrapper
+        model = convert()
     if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence:
         if tokenizer is not None:
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")

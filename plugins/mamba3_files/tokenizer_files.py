@@ -45,6 +45,12 @@ def read_object(files: Mapping[str, bytes], name: str) -> dict[str, Any]:
     return value
 
 
+def read_settings(files: Mapping[str, bytes]) -> dict[str, Any]:
+    """tokenizer_config.json, overridden by special_tokens_map.json where transformers lets it be."""
+    settings = read_object(files, SETTINGS)
+    return settings if "added_tokens_decoder" in settings else settings | read_object(files, SPECIAL_TOKENS)
+
+
 def with_settings(files: Mapping[str, bytes], settings: Mapping[str, Any]) -> dict[str, bytes]:
     """A copy of `files` whose tokenizer_config.json also has `settings`."""
     return {**files, SETTINGS: json.dumps({**read_object(files, SETTINGS), **settings}, indent=2).encode()}

@@ -59,7 +59,10 @@ LAYER_DEFAULTS: dict[str, Any] = {
 }
 _MODEL_FLAGS = ("rms_norm", "residual_in_fp32", "fused_add_norm", "tie_embeddings", "projection_bias")
 # Written by other tools, and of no consequence for the result.
-_LABELS = ("_name_or_path", "architectures", "model_type", "dtype", "torch_dtype", "transformers_version")
+_LABELS = (
+    *("_name_or_path", "architectures", "model_type", "dtype", "torch_dtype", "transformers_version"),
+    *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
+)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from mamba3_files import atomic_folder, read_json
+from mamba3_files import atomic_folder, read_json, recover
 from mamba3_files.sources import Finder, open_source
 from mamba3_model.checkpoint.config import Mamba3Config
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, files_to_add, read_tokenizer_files
@@ -29,7 +29,7 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_SHARDS = ("model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")
+CHECKPOINT_FILES = (CONFIG, *WEIGHTS, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")  # globs
 
 
 def read_checkpoint(
@@ -136,12 +136,12 @@ def write_checkpoint(
 ) -> None:
     """Replace the Mamba-3 checkpoint in `folder`, if there is one, and keep everything else there."""
     folder = Path(folder).expanduser()
-    ours = (CONFIG, *WEIGHTS, *_SHARDS)
-    clash = next((path for glob in ours for path in folder.glob(glob)), None)
+    recover(folder)
+    clash = next((path for glob in CHECKPOINT_FILES for path in folder.glob(glob)), None)
     if clash is not None and not _is_mamba3(folder / CONFIG):
         raise FileExistsError(f"{clash} is not part of a Mamba-3 checkpoint in our layout; save elsewhere")
     added = {} if config.tokenizer == "bytes" else files_to_add(folder, tokenizer, clash is not None)
-    with atomic_folder(folder, replaces=ours) as staging:
+    with atomic_folder(folder, replaces=CHECKPOINT_FILES) as staging:
         for name, data in added.items():
             (staging / name).write_bytes(data)
         (staging / CONFIG).write_text(json.dumps(config.to_dict(), indent=2) + "\n", encoding="utf-8")

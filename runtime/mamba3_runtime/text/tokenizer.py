@@ -175,9 +175,7 @@ class FileTokenizer(Tokenizer):
         added = inner.get_added_tokens_decoder()
         self.special_tokens = {id: token.content for id, token in added.items() if token.special}
 
-        settings = layout.read_object(files, layout.SETTINGS)
-        if "added_tokens_decoder" not in settings:  # the rule by which transformers reads the older file
-            settings |= layout.read_object(files, layout.SPECIAL_TOKENS)
+        settings = layout.read_settings(files)
         bos, eos = (settings.get(key) for key in ("bos_token", "eos_token"))
         bos, eos = (token.get("content") if isinstance(token, dict) else token for token in (bos, eos))
         listed = layout.read_object(files, layout.GENERATION).get("eos_token_id")
