@@ -31,7 +31,7 @@ def command(
     a_activation: AActivation = None,
     tokenizer: TokenizerName = None,
 ) -> None:
-    """Print a language model's mean loss on some data, in nats a token, as JSON."""
+    """Print a language model's mean loss on some data, in nats per token, as JSON."""
     arguments = dict(locals())  # named as `evaluate` names them
 
     from mamba3_finetune import evaluate

@@ -42,7 +42,7 @@ def command(
     checkpointing: Annotated[
         bool | None, Option(help="Recompute activations to save memory. Default: for LoRA on a GPU.")
     ] = None,
-    cuda_graph: Annotated[bool, Option("--cuda-graph", help="Replay each step as one CUDA graph.")] = False,
+    cuda_graph: Annotated[bool | None, Option(help="Replay steps as graphs. Default: on one GPU.")] = None,
     device: Device = "auto",
     a_activation: AActivation = None,
     tokenizer: TokenizerName = None,

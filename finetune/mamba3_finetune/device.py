@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.utils.deterministic
@@ -34,6 +36,27 @@ def choose_precision(name: str | None, device: torch.device) -> str:
     if name not in (None, *DTYPES):
         raise ValueError(f"precision must be f32, f16 or bf16, not {name!r}")
     return name or "f32"
+
+
+def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """A copy of nested tuples, lists and dicts, with `function` applied to each tensor."""
+    if isinstance(value, dict):
+        value = copy.copy(value)
+        for key, item in list(value.items()):
+            value[key] = map_tensors(function, item)
+    elif type(value) in (tuple, list) or hasattr(value, "_make"):  # the latter is a named tuple
+        return getattr(value, "_make", type(value))([map_tensors(function, item) for item in value])
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_tensors(found.append, value)
+    return found
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    return map_tensors(lambda x: x.to(device), value)
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

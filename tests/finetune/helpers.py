@@ -3,10 +3,14 @@
 import hashlib
 import json
 
+import tokenizers
 import torch
 
 from mamba3_finetune import Batch, NextTokenLoss, Schedule, Trainer
+from mamba3_finetune.data.corpus import Corpus
+from mamba3_finetune.data.encoder import Encoder
 from mamba3_model import Mamba3Config, Mamba3LM
+from mamba3_runtime import load_tokenizer
 from tests.support import ROOT
 
 CONFIG = {
@@ -19,6 +23,7 @@ CONFIG = {
     "tokenizer": "bytes",
 }
 TEXT = (ROOT / "LICENSE").read_text()
+BYTES = Encoder(load_tokenizer("bytes"), 256)
 
 
 def small_model(**changes):
@@ -56,6 +61,19 @@ def digest(model):
 def write_rows(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def read(path, context=1000, encoder=BYTES):
+    with Corpus(encoder, context) as corpus:
+        corpus.add([path], 0)
+        return [corpus.training.tokens(corpus.training[i]).tolist() for i in range(len(corpus.training))]
+
+
+def letters(folder, alphabet):
+    folder.mkdir(exist_ok=True)
+    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
+    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
+    return folder
 
 
 def saved_files(folder):

@@ -1,5 +1,6 @@
-"""From pieces to batches: shuffling, packing, and lanes along which long pieces continue.
+"""Shuffling and packing pieces into batches.
 
+A lane is one row position of the batch, followed from batch to batch. A long piece continues in its lane.
 The order follows from the seed alone, so a count of batches is all that a resumed run needs.
 """
 
@@ -7,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -91,14 +93,24 @@ class Batcher:
                 rows.append(row)
             yield rows
 
+    def _padded(self, tokens: int, most: int) -> int:
+        """One of at most eight sizes, so that few graphs are needed and little work goes on padding."""
+        step = max(math.ceil(most / 8), 64) if self.fixed_shapes else 1
+        return min(math.ceil(tokens / step) * step, most)
+
     def _batch(self, rows: list[_Row]) -> Batch:
         # Padding follows a row's last token and has no label, so it reaches neither the loss nor a state
         # that is continued: a row that continues is full.
         rows = rows[self.rank * self.lanes :][: self.lanes]
         packed = any(len(row.parts) > 1 for row in rows)
         widths = [max(sum(part.length for part in row.parts), 1) for row in rows]
-        if self.fixed_shapes or not packed:
-            widths = [self.length if self.fixed_shapes else max(widths)] * len(rows)
+        if not packed:
+            widths = [self._padded(max(widths), self.length)] * len(rows)
+        else:
+            spare = self._padded(sum(widths), self.lanes * self.length) - sum(widths)
+            for lane, width in enumerate(widths):
+                widths[lane] = min(width + spare, self.length)
+                spare -= widths[lane] - width
         ids, labels = np.zeros(sum(widths), np.int64), np.full(sum(widths), IGNORED, np.int64)
         starts, sources, lasts = [], [], []
         for lane, (row, at) in enumerate(zip(rows, itertools.accumulate(widths, initial=0), strict=False)):

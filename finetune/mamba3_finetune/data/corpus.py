@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import os
 import struct
 import tempfile
 import warnings
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from mamba3_finetune.data.encoder import Encoder
-from mamba3_finetune.data.rows import json_rows, open_data, passages
+from mamba3_finetune.data.rows import json_rows, open_data
 
 MAX_HELD_OUT = 1000  # pieces from one file
+MAX_WARNINGS = 10  # about one file
+_HOW_TO_MARK = 'only "completion" beside "prompt", or "labels" or a mask beside "input_ids", marks an answer'
 _ENTRY = struct.Struct("=qq")
 
 
 class Piece(NamedTuple):
-    """A run of one document that starts from a zero state: `length` inputs, and one more token."""
+    """Consecutive tokens of one document: `length` inputs, and the token that the last one predicts."""
 
     start: int
     length: int
@@ -62,14 +66,17 @@ class Corpus(ExitStack):
     def __init__(self, encoder: Encoder, context: int) -> None:
         super().__init__()
         self._encoder, self._context = encoder, context
-        self._tokens, *indexes = (self.enter_context(tempfile.TemporaryFile()) for _ in range(3))  # noqa: SIM115
+        self._tokens, *indexes = (self.enter_context(_temporary_file()) for _ in range(3))
         self.training, self.held_out = (Pieces(index, self._tokens) for index in indexes)
         self._size, self._hash = 0, hashlib.sha256()
 
     @property
-    def digest(self) -> str:
-        """Equal for files that give the same documents, however they were saved."""
-        return self._hash.hexdigest()[:16]
+    def checksums(self) -> dict[str, str]:
+        """Equal for files that give the same documents and hold out the same, however they were saved."""
+        split = hashlib.sha256()
+        for number in range(len(self.held_out)):
+            split.update(_ENTRY.pack(*self.held_out[number]))
+        return {"data": self._hash.hexdigest()[:16], "held-out data": split.hexdigest()[:16]}
 
     def add(self, paths: Sequence[str | os.PathLike[str]], held_out: float) -> None:
         """Read files, and hold out that share of the pieces at the end of each: 1 for all."""
@@ -80,46 +87,62 @@ class Corpus(ExitStack):
                 if is_json:
                     self._add_rows(path, json_rows(path, blocks), pieces)
                 else:
-                    self._add_document(self._encoder.document(passages(blocks)), pieces)
+                    self._add_document(self._encoder.document(blocks), pieces)
             if not (count := len(pieces) - before):
                 raise ValueError(f"{path} holds no token to predict; give a file with text or rows in it")
             if held_out < 1:
                 pieces.move_last(min(round(count * held_out), count - 1, MAX_HELD_OUT), self.held_out)
 
     def _add_rows(self, path: Path, rows: Iterable[tuple[int, object]], pieces: Pieces) -> None:
-        noted: dict[str, tuple[int, int]] = {}  # what happened, to how many rows, and first on which line
-
-        def note(what: str) -> None:
-            count, first = noted.get(what, (0, line))
-            noted[what] = count + 1, first
-
+        notes: dict[str, tuple[int, int]] = {}  # what happened, to how many rows, and first on which line
         for line, row in rows:
             try:
-                tokens = self._encoder.row(row)
+                tokens, happened = self._row_tokens(row)
             except ValueError as error:
                 raise ValueError(f"{path}, line {line}: {error}") from None
-            if max(tokens[1:], default=-1) < 0:
-                note("left out, with no token to predict")
-                continue
-            if len(tokens) > self._context + 1 and min(tokens[1:]) < 0:  # a completion needs its prompt
-                whole, tokens = len(tokens), tokens[: self._context + 1]
-                if max(tokens[1:]) < 0:
-                    raise ValueError(
-                        f"{path}, line {line}: cutting this row to {self._context} tokens removes every "
-                        f"label; raise --length or --context to {whole - 1}, or shorten the prompt"
-                    )
-                note(f"cut to {self._context} tokens, which --length or --context can raise")
-            self._add_document([tokens], pieces)
-        for what, (count, first) in noted.items():
+            if len(tokens):
+                self._add_document([tokens], pieces)
+            for what in happened:
+                count, first = notes.get(what, (0, line))
+                notes[what] = count + 1, first
+        for what, (count, first) in islice(notes.items(), MAX_WARNINGS):
             warnings.warn(f"{path}: {count} row(s), from line {first}, {what}", stacklevel=2)
 
-    def _add_document(self, runs: Iterable[list[int]], pieces: Pieces) -> None:
+    def _row_tokens(self, row: object) -> tuple[np.ndarray, list[str]]:
+        """The tokens to keep of a row, and what to warn of."""
+        tokens, keys = self._encoder.row(row)
+        notes = [f"with the key {key[:40]!r}, which is ignored: {_HOW_TO_MARK}" for key in keys]
+        if not (tokens[1:] >= 0).any():
+            return tokens[:0], ["left out, with no token to predict", *notes]
+        if len(tokens) <= self._context + 1 or tokens[1:].min() >= 0:
+            return tokens, notes
+        if tokens[1 : self._context + 1].max() < 0:  # a completion needs its prompt, so it is not split off
+            raise ValueError(
+                f"cutting this row to {self._context} tokens removes every label; raise --length or "
+                f"--context to {len(tokens) - 1}, or shorten the prompt"
+            )
+        notes.append(f"cut to {self._context} tokens, which --length or --context can raise")
+        return tokens[: self._context + 1], notes
+
+    def _add_document(self, runs: Iterable[np.ndarray], pieces: Pieces) -> None:
         start = self._size
         for run in runs:
-            data = np.array(run, np.int32).tobytes()
-            self._tokens.write(data)
-            self._hash.update(data)
+            self._tokens.write(run.data)
+            self._hash.update(run.data)
             self._size += len(run)
         self._hash.update(_ENTRY.pack(start, self._size))
         for first in range(start, self._size - 1, self._context):
             pieces.append(Piece(first, min(self._context, self._size - 1 - first)))
+
+
+@contextmanager
+def _temporary_file() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        raise OSError(
+            f"{error}; tokens are kept in {tempfile.gettempdir()}, which TMPDIR can change"
+        ) from None

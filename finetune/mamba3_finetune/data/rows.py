@@ -1,4 +1,4 @@
-"""Reading data files as people save them, a block at a time."""
+"""Reading plain text and JSON rows from data files, a block at a time."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 BLOCK = 1 << 16  # characters
 MAX_ROW = 64 << 20
@@ -17,7 +17,7 @@ _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".pdf", ".docx")
 _LOOKS_LIKE_ROWS = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
-_GAP = re.compile(r"[\s\ufeff]*")  # files that were joined have a BOM in the middle
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined have a BOM in the middle
 _LAST_WORD = re.compile(r".*\w(?= \w)", re.S)
 
 
@@ -53,6 +53,10 @@ def _blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
         ) from None
 
 
+def in_blocks(text: str) -> Iterator[str]:
+    return (text[start : start + BLOCK] for start in range(0, len(text), BLOCK))
+
+
 def passages(blocks: Iterator[str]) -> Iterator[str]:
     """The same text, cut where tokenizers cut anyway: before the single space between two words."""
     text = next(blocks, "")
@@ -64,70 +68,38 @@ def passages(blocks: Iterator[str]) -> Iterator[str]:
 
 
 def json_rows(path: Path, blocks: Iterator[str]) -> Iterator[tuple[int, Any]]:
-    """Each value of JSON Lines or of a JSON array, with the line on which it starts."""
-    scanner = _Scanner(path, blocks)
-    while first := scanner.peek():
-        if first != "[":
-            yield scanner.value()
+    """Each value of JSON Lines or of a JSON array, with the line on which it starts.
+
+    The standard library parses each row. Streaming parsers such as ijson give no line numbers, and refuse
+    the NaN that Python itself writes, and a comma after a row.
+    """
+    decode = json.JSONDecoder().raw_decode
+    text, at, line, array_line = "", 0, 1, 0
+    while True:
+        gap = cast(re.Match[str], _BETWEEN_ROWS.match(text, at))
+        at, line = gap.end(), line + gap[0].count("\n")
+        if text.startswith("]" if array_line else "[", at):
+            at, array_line = at + 1, 0 if array_line else line
             continue
-        opened = scanner.line
-        scanner.skip()
-        while (first := scanner.peek()) != "]":
-            if not first:
-                raise ValueError(f"{path}, line {opened}: the array never ends; the file may be cut short")
-            yield scanner.value()
-        scanner.skip()
-
-
-class _Scanner:
-    def __init__(self, path: Path, blocks: Iterator[str]) -> None:
-        self.path, self.blocks = path, blocks
-        self.text, self.at, self.line = "", 0, 1
-        self.decode = json.JSONDecoder().raw_decode
-
-    def peek(self) -> str:
-        """The next character that is not white space, or "" at the end."""
-        while True:
-            gap = _GAP.match(self.text, self.at)
-            self.skip(len(gap[0]) if gap else 0)
-            if self.at < len(self.text) or not self._extend():
-                return self.text[self.at : self.at + 1]
-
-    def skip(self, count: int = 1) -> None:
-        self.line += self.text.count("\n", self.at, self.at + count)
-        self.at += count
-
-    def value(self) -> tuple[int, Any]:
-        """The next value and its line. A comma after it is passed over."""
-        line = self.line
-        while True:
-            try:
-                value, end = self.decode(self.text, self.at)
+        try:
+            row, end = decode(text, at)
+        except json.JSONDecodeError as error:
+            if (unread := len(text) - at) > MAX_ROW:
+                raise ValueError(f"{path}, line {line}: a row is limited to {MAX_ROW:,} characters") from None
+            # No token spans lines, so more text can help only if the error is on the last one.
+            # Doubling the unread text keeps the time for a long row linear.
+            count = 1 + min(unread, MAX_ROW - unread) // BLOCK
+            if text.find("\n", error.pos) < 0 and (more := "".join(islice(blocks, count))):
+                text, at = text[at:] + more, 0
+                continue
+            if not unread:
                 break
-            except json.JSONDecodeError as error:
-                # No token spans lines, so more text can help only if the error is on the last one.
-                if self.text.find("\n", error.pos) >= 0 or not self._extend():
-                    last = line + error.doc.count("\n", self.at, error.pos)
-                    reason = error.msg.removesuffix(" at") + (f" on line {last}" if last != line else "")
-                    raise ValueError(
-                        f"{self.path}, line {line}: this row is not valid JSON: {reason}"
-                    ) from None
-            except (RecursionError, ValueError):
-                raise ValueError(f"{self.path}, line {line}: too deep a row, or too long a number") from None
-        self.skip(end - self.at)
-        if self.peek() == ",":
-            self.skip()
-        return line, value
-
-    def _extend(self) -> bool:
-        """Double what is unread, so that a long row is parsed only a few times. False at the end."""
-        parts = [self.text[self.at :]]
-        if len(parts[0]) > MAX_ROW:
-            raise ValueError(f"{self.path}, line {self.line}: a row is limited to {MAX_ROW:,} characters")
-        wanted = min(len(parts[0]), MAX_ROW - len(parts[0]))
-        while wanted >= 0 and (block := next(self.blocks, None)) is not None:
-            parts.append(block)
-            wanted -= len(block)
-        if parts[1:]:
-            self.text, self.at = "".join(parts), 0
-        return bool(parts[1:])
+            last = line + text.count("\n", at, error.pos)
+            reason = error.msg.removesuffix(" at") + (f" on line {last}" if last != line else "")
+            raise ValueError(f"{path}, line {line}: this row is not valid JSON: {reason}") from None
+        except (RecursionError, ValueError):
+            raise ValueError(f"{path}, line {line}: too deep a row, or too long a number") from None
+        yield line, row
+        at, line = end, line + text.count("\n", at, end)
+    if array_line:
+        raise ValueError(f"{path}, line {array_line}: the array never ends; the file may be cut short")

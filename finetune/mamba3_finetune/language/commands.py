@@ -1,4 +1,4 @@
-"""Finetuning and evaluating a language model on data files: what the commands do."""
+"""`mamba3 finetune` and `mamba3 eval` as functions: a language model on data files."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import math
 import os
 import sys
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -19,15 +18,16 @@ from mamba3_files.sources import open_source
 from mamba3_finetune.data.batches import Batcher
 from mamba3_finetune.data.corpus import Corpus, Pieces
 from mamba3_finetune.data.encoder import Encoder
-from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision
+from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision, to_device
 from mamba3_finetune.language.loss import NextTokenLoss
 from mamba3_finetune.language.options import Options
 from mamba3_finetune.lora import add_lora, save_adapter
 from mamba3_finetune.optim.clipping import dt_region
 from mamba3_finetune.optim.scaler import LossScaler
 from mamba3_finetune.run import ranks, saving
-from mamba3_finetune.run.graphs import to_device
-from mamba3_finetune.run.loop import Result, fit
+from mamba3_finetune.run.graphs import can_capture
+from mamba3_finetune.run.loop import BASE_WEIGHTS, Result, fit
+from mamba3_finetune.run.monitor import lossy_stderr
 from mamba3_finetune.run.trainer import Report, Trainer
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
@@ -42,7 +42,7 @@ _FREE = ("steps", "epochs", "warmup", "eval_every", "save_every", "checkpointing
 
 
 class Evaluation(NamedTuple):
-    loss: float  # in nats a predicted token
+    loss: float  # in nats per predicted token
     tokens: int
 
     @property
@@ -67,32 +67,33 @@ def finetune(
     """Train a checkpoint, or random weights for a config file, into a checkpoint or an adapter at `output`.
 
     `options` are those of `mamba3 finetune`, with underscores: `steps`, `lr`, `lora_rank` and so on.
+    `fit` describes `resume`, `on_step`, the result and the errors of a run. A bad option, data file or
+    checkpoint raises ValueError or OSError before anything is written.
     """
     o = Options(**options)
     device = choose_device(o.device)
     precision = choose_precision(o.precision, device)
     files, held_out_files = _files(data, "data"), _files(eval_data)
-    saving.check_folder(Path(output).expanduser(), resume)
-    with ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
+    resuming = saving.check_folder(folder := Path(output).expanduser(), resume)
+    with lossy_stderr(), ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
         model = _load(checkpoint, DTYPES[precision] if o.lora_rank else torch.float32, a_activation, o)
         codec = _tokenizer(model, tokenizer)
-        recipe = {key: value for key, value in asdict(o).items() if key not in _FREE}
-        recipe |= {"lora_targets": o.lora_targets and sorted(o.lora_targets), "model": model.config.to_dict()}
+        recipe = _recipe(model, codec, o, Path(checkpoint).expanduser(), folder if resuming else None)
         if o.lora_rank:
-            recipe["base weights with checksum"] = _checksum(model)
             add_lora(model, o.lora_rank, alpha=o.lora_alpha, targets=o.lora_targets)
 
-        def publish(folder: Path) -> None:
+        def publish(staging: Path) -> None:
             if o.lora_rank:
-                save_adapter(model, folder, base=os.fspath(checkpoint))
+                save_adapter(model, staging, base=os.fspath(checkpoint))
             else:
-                model.save_pretrained(folder)
+                model.save_pretrained(staging)
 
         with Corpus(Encoder(codec, model.config.vocab_size), o.context or o.length) as corpus:
             corpus.add(files, 0 if held_out_files else o.held_out)
             corpus.add(held_out_files, 1)
-            batcher = replace(_batcher(corpus.training, o), fixed_shapes=o.cuda_graph)
-            steps = o.steps or math.ceil(batcher.count(o.seed, o.epochs or 1) / o.accumulate)
+            # Padded alike with and without graphs, so that both give the same bits.
+            batcher = replace(_batcher(corpus.training, o), fixed_shapes=can_capture(device))
+            steps = o.steps or max(math.ceil(batcher.count(o.seed, o.epochs or 1) / o.accumulate), 1)
             if o.carry and len(corpus.training) < (lanes := o.batch_size * ranks.count()):
                 warnings.warn(
                     f"with {len(corpus.training)} sequence(s) to train on, the {lanes} rows of a batch "
@@ -117,7 +118,7 @@ def finetune(
                 publish=publish,
                 save_every=o.save_every,
                 resume=resume,
-                recipe=recipe | {"data with checksum": corpus.digest},
+                recipe=recipe | {f"{name} with checksum": x for name, x in corpus.checksums.items()},
                 on_step=on_step,
                 progress=progress,
             )
@@ -136,7 +137,11 @@ def evaluate(
     context: int | None = None,
     device: str = "auto",
 ) -> Evaluation:
-    """The mean next-token loss over files, cut into sequences as `finetune` cuts them."""
+    """The mean next-token loss over files, cut into sequences as `finetune` cuts them, and the token count.
+
+    The arguments are those of `mamba3 eval`. Raises ValueError or OSError for bad input, and RuntimeError if
+    the loss is not finite.
+    """
     o = Options(batch_size=batch_size, length=length, context=context)
     place = choose_device(device)
     precision, files = choose_precision(precision, place), _files(data, "data")
@@ -187,11 +192,19 @@ def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer 
     return codec
 
 
-def _checksum(model: Mamba3LM) -> str:
-    value = 0
-    for parameter in model.parameters():
-        value = zlib.crc32(parameter.detach().view(torch.uint8).numpy().data, value)
-    return f"{value:08x}"
+def _recipe(
+    model: Mamba3LM, codec: Tokenizer | None, o: Options, checkpoint: Path, resumed: Path | None
+) -> dict[str, Any]:
+    """What a resumed run must repeat, besides its data. `fit` adds the checksum of LoRA's frozen weights."""
+    recipe = {key: value for key, value in asdict(o).items() if key not in _FREE}
+    recipe |= {"lora_targets": o.lora_targets and sorted(o.lora_targets), "model": model.config.to_dict()}
+    vocabulary = codec and [codec.bos_id, codec.eos_ids, *map(codec.spell, range(codec.size))]
+    recipe["tokenizer with checksum"] = vocabulary and saving.checksum((), ascii(vocabulary))
+    if resumed and checkpoint.resolve() == resumed.resolve():  # the run's own output is no other base
+        recipe[BASE_WEIGHTS] = saving.read_run(resumed)["recipe"].get(BASE_WEIGHTS)
+    elif not o.lora_rank:
+        recipe[BASE_WEIGHTS] = "random" if checkpoint.is_file() else saving.checksum(model.parameters())
+    return recipe
 
 
 def _batcher(pieces: Pieces, o: Options) -> Batcher:
@@ -199,8 +212,8 @@ def _batcher(pieces: Pieces, o: Options) -> Batcher:
 
 
 def _loss(model: Mamba3LM, o: Options) -> NextTokenLoss:
-    tight = bool(o.lora_rank) and model.lm_head.weight.is_cuda  # whoever picks LoRA is short of memory
-    loss = NextTokenLoss(checkpointing=tight if o.checkpointing is None else o.checkpointing)
+    default = bool(o.lora_rank) and model.lm_head.weight.is_cuda  # LoRA is usually chosen to save memory
+    loss = NextTokenLoss(checkpointing=default if o.checkpointing is None else o.checkpointing)
     return loss._carry(model, o.batch_size) if o.carry else loss
 
 
@@ -230,7 +243,7 @@ def _measure(model: Mamba3LM, pieces: Pieces, o: Options) -> Evaluation:
 
 @contextmanager
 def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """The GPU's generator draws nothing, but is saved, and starts from another state in every process."""
+    """The GPU's generator is seeded too: nothing draws from it, but it is saved with the run."""
     gpus = [device.index] if device.type == "cuda" else []
     with torch.random.fork_rng(devices=gpus):
         for generator in (torch.default_generator, *(torch.cuda.default_generators[i] for i in gpus)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mamba3_finetune.limits import check_number, check_whole
+from mamba3_finetune.limits import MAX_FACTOR, check_number, check_whole
 from mamba3_finetune.optim.adamw import Schedule
 
 MAX_LENGTH = 1 << 20
@@ -39,20 +39,21 @@ class Options:
     eval_every: int = 100
     save_every: int = 500
     checkpointing: bool | None = None
-    cuda_graph: bool = False
+    cuda_graph: bool | None = None
     device: str = "auto"
 
     def __post_init__(self) -> None:
-        check_whole("batch_size", self.batch_size, 1, MAX_BATCH_SIZE)
+        for name in ("batch_size", "accumulate"):
+            check_whole(name, getattr(self, name), 1, MAX_BATCH_SIZE)
         check_whole("length", self.length, 1, MAX_LENGTH)
         check_whole("seed", self.seed, 0)
-        for name in ("accumulate", "eval_every", "save_every"):
+        for name in ("eval_every", "save_every"):
             check_whole(name, getattr(self, name), 1)
         for name in ("epochs", "dt_max_norm", "lora_alpha"):
             if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), 0, ends="()")
+                check_number(name, getattr(self, name), 0, MAX_FACTOR, "(]")
         check_number("held_out", self.held_out, 0, 1)
-        check_number("weight_decay", self.weight_decay, 0)
+        check_number("weight_decay", self.weight_decay, 0, MAX_FACTOR)
         check_number("max_norm", self.max_norm, 0, ends="[]")
         if self.context is not None:
             check_whole("context", self.context, 1)

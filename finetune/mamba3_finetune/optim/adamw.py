@@ -1,4 +1,4 @@
-"""AdamW and its schedule over flat float32 master weights, counted and skipped on the device."""
+"""AdamW over flat float32 master weights. Its schedule and the skipping of overflows run on the device."""
 
 from __future__ import annotations
 
@@ -9,16 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from mamba3_finetune.device import launched
-from mamba3_finetune.limits import check_number, check_whole
+from mamba3_finetune.limits import MAX_FACTOR, check_number, check_whole
 from mamba3_finetune.optim.gradients import FlatGradients
 from mamba3_plugins import training
 
-_HOST_RUN = 1 << 18  # weights at a time on a CPU, so that temporaries stay in the cache
+_CPU_BLOCK = 1 << 18  # weights at a time on a CPU, so that temporaries stay in the cache
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The rate rises to `lr` over `warmup` updates, then falls towards `final_lr_ratio * lr` at `steps`."""
+    """The rate rises to `lr` over `warmup` updates, then falls towards `final_lr_ratio * lr` at `steps`.
+
+    `decay` is "cosine", "linear" or "constant". Raises ValueError for a value out of range.
+    """
 
     steps: int
     lr: float = 1e-4
@@ -28,7 +31,7 @@ class Schedule:
 
     def __post_init__(self) -> None:
         check_whole("steps", self.steps, 1)
-        check_number("lr", self.lr, 0, ends="()")
+        check_number("lr", self.lr, 0, MAX_FACTOR, "(]")
         if self.warmup is None:
             object.__setattr__(self, "warmup", min(self.steps // 10, 100))
         check_whole("warmup", self.warmup, 0)
@@ -51,7 +54,7 @@ class Schedule:
 
 
 def decays(name: str, parameter: nn.Parameter) -> bool:
-    """Not dt_bias, D, norms or biases, some of which have several axes."""
+    """Whether weight decay applies: not to dt_bias, D, norms or biases, though some have several axes."""
     owner, _, leaf = name.lower().rpartition(".")
     exempt = (
         "bias" in leaf or "norm" in owner.rpartition(".")[2] or getattr(parameter, "_no_weight_decay", False)
@@ -70,8 +73,8 @@ class AdamW:
         betas: tuple[float, float],
         eps: float,
     ) -> None:
-        check_number("weight_decay", weight_decay, 0)
-        check_number("eps", eps, 1e-30)
+        check_number("weight_decay", weight_decay, 0, MAX_FACTOR)
+        check_number("eps", eps, 1e-30, MAX_FACTOR)
         for beta in betas:
             check_number("each of betas", beta, 0, 1)
         self.gradients, self.schedule = gradients, schedule
@@ -130,7 +133,7 @@ class AdamW:
         step, correction = rate / (1 - self.beta1 ** (done + 1)), (1 - self.beta2 ** (done + 1)) ** -0.5
         self.weights[: self.decayed] *= 1 - rate * self.weight_decay
         buffers = self.gradients.buffer, self.weights, self.mean, self.variance
-        for gradients, weights, mean, variance in zip(*(x.split(_HOST_RUN) for x in buffers), strict=True):
+        for gradients, weights, mean, variance in zip(*(x.split(_CPU_BLOCK) for x in buffers), strict=True):
             g = gradients * factor
             mean.lerp_(g, 1 - self.beta1)
             variance.lerp_(g.square_(), 1 - self.beta2)

@@ -28,7 +28,7 @@ class Region:
 
 
 def dt_region(module: nn.Module, max_norm: float) -> Region:
-    """What is trained of the step size in every Mamba-3 layer: the dt rows of `in_proj`, and `dt_bias`."""
+    """A region of every Mamba-3 layer's step size: `dt_bias` and the dt rows of `in_proj`, if trained."""
     trained = {name for name, p in module.named_parameters() if p.requires_grad}
     parts: list[tuple[str, slice]] = []
     for path, layer in module.named_modules():
@@ -44,6 +44,7 @@ class GradientClipper:
     """Unscales and clips the gradients of a module, or of its `named_parameters()`, without a sync.
 
     Each of `regions` is clipped by itself first. With `max_norm=None`, the whole is only unscaled.
+    Raises ValueError if trained parameters are not float32 on one device, or a region names another.
     """
 
     def __init__(
@@ -64,7 +65,7 @@ class GradientClipper:
             name: _Norm(flat.buffer, _spans(flat, name, region), region.max_norm)
             for name, region in (regions or {}).items()
         }
-        self._untouched = _Norm(flat.buffer, everything, math.inf) if regions else self._whole
+        self._unclipped = _Norm(flat.buffer, everything, math.inf) if regions else self._whole
 
     @property
     def overflow(self) -> Tensor:
@@ -83,16 +84,16 @@ class GradientClipper:
         return norm.clone()
 
     def _measure(self, scaler: LossScaler | None) -> tuple[Tensor, Tensor]:
-        """Clip the regions. Returns the norm, and the factor that all gradients have yet to take."""
+        """Clip the regions. Returns the norm, and the factor by which to multiply all gradients."""
         self._gradients.collect()
         scale = None if scaler is None else scaler._begin_unscaling(self._gradients, self.overflow)
         if self._regions:
-            self._untouched.measure(scale, unscale=False)
+            self._unclipped.measure(scale, unscale=False)
         for region in self._regions.values():
             region.measure(scale, unscale=False)
             region.apply()
         self._whole.measure(scale, unscale=True)
-        return self._untouched.norm, self._whole.factor
+        return self._unclipped.norm, self._whole.factor
 
 
 def _spans(flat: FlatGradients, name: str, region: Region) -> list[tuple[int, int]]:
@@ -146,15 +147,11 @@ class _Norm:
         partials = _fold(lanes.view(-1, width))
         total = _fold(F.pad(partials, (0, training.NORM_BLOCKS - len(partials)))).item()
         divisor = 1.0 if scale is None else scale.item()
-        norm = (
-            math.sqrt(total) / divisor
-        )  # Python's square root is correctly rounded; a vectorised one may not be
+        norm = math.sqrt(total) / divisor  # correctly rounded, which a vectorised square root may not be
         coefficient = min(1.0, self.max_norm / (norm + 1e-6))
         self.norm.fill_(norm)
         self.overflow.fill_(not math.isfinite(total))
-        self.factor.fill_(
-            1 if not math.isfinite(total) else coefficient / divisor if unscale else coefficient
-        )
+        self.factor.fill_(coefficient / (divisor if unscale else 1) if math.isfinite(total) else 1)
 
     def apply(self) -> None:
         if not launched(training.apply_factor(self.longest), self.norm, **self.fields):

@@ -57,25 +57,25 @@ class FlatGradients:
         }
 
     @contextmanager
-    def from_zero(self) -> Iterator[None]:
-        """Around a step's backward passes, in which autograd adds straight into the buffer."""
-        zeroed, rooms = [], []
+    def accumulating(self, first: bool) -> Iterator[None]:
+        """Wraps a backward pass, whose gradients are added to the buffer or, if `first`, replace it."""
+        rooms, start = [], 0
         for name, p in self.parameters.items():
-            if room := _rooms.get(p):
+            p.grad = self.views[name]
+            if first and (room := _rooms.get(p)):
                 p.grad, room.view = None, self.views[name]
                 rooms.append(room)
-            else:
-                p.grad = self.views[name]
-                zeroed.append(p.grad)
-        if len(zeroed) == len(self.parameters):
-            self.buffer.zero_()
-        elif zeroed:
-            torch._foreach_zero_(zeroed)
+                self.buffer[start : self.starts[name]].zero_()
+                start = self.starts[name] + p.numel()
+        if first:
+            self.buffer[start:].zero_()
         try:
             yield
         finally:
             for room in rooms:
                 room.view = None
+        if rooms:
+            self.collect()
 
     @torch.no_grad()
     def collect(self) -> None:

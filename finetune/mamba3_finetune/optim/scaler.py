@@ -15,13 +15,15 @@ from mamba3_finetune.optim.gradients import FlatGradients
 from mamba3_plugins import training
 
 FORMAT_VERSION = 1
+_FUSABLE = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad)  # they read found_inf
 
 
 class LossScaler:
     """Keeps f16 gradients in range. A `GradientClipper` unscales them, and finds overflows.
 
     For "bf16" and "f32" the scale is always 1, but a step with non-finite gradients is still skipped.
-    `check` fails once `patience` steps in a row have overflowed at `min_scale`.
+    The scale is multiplied by `backoff_factor` on an overflow, and by `growth_factor` after `growth_interval`
+    steps without one. `check` raises RuntimeError once `patience` steps in a row overflow at `min_scale`.
     """
 
     def __init__(
@@ -51,7 +53,7 @@ class LossScaler:
         self._growth, self._backoff, self._interval = growth_factor, backoff_factor, growth_interval
         self._patience = patience
         self._scale = torch.tensor(initial_scale, dtype=torch.float32)
-        self._streaks = torch.zeros(2, dtype=torch.int64)  # as in update_scale.cu
+        self._streaks = torch.zeros(2, dtype=torch.int64)  # finite steps in a row; overflows at the floor
         self._overflow: Tensor | None = None
         self._gradients: FlatGradients | None = None
 
@@ -64,13 +66,13 @@ class LossScaler:
         return loss.float() * self._scale_on(loss.device) if self.enabled else loss
 
     def step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Step unless the gradients overflowed, then move the scale.
+        """Step unless the gradients overflowed, then update the scale.
 
-        An optimizer made with `fused=True` skips on the device. For any other, this waits for it, and checks.
+        An optimizer made with `fused=True` skips on the device. For any other, this waits and calls `check`.
         """
-        overflow = self._verdict()
+        overflow = self._pending_overflow()
         self._check_unscaled(optimizer)
-        if getattr(optimizer, "_step_supports_amp_scaling", False):
+        if isinstance(optimizer, _FUSABLE) and optimizer.defaults.get("fused"):
             vars(optimizer).update(grad_scale=None, found_inf=overflow)
             try:
                 optimizer.step()
@@ -84,8 +86,8 @@ class LossScaler:
         self.check()
 
     def update(self) -> None:
-        """Move the scale, in a loop that steps its optimizer by other means than `step`."""
-        overflow, self._overflow = self._verdict(), None
+        """Update the scale, in a loop that steps its optimizer by other means than `step`."""
+        overflow, self._overflow = self._pending_overflow(), None
         if launched(
             training.update_scale(),
             overflow,
@@ -144,7 +146,7 @@ class LossScaler:
         return self._scale
 
     def _begin_unscaling(self, gradients: FlatGradients, overflow: Tensor) -> Tensor:
-        """The scale, for a clipper that is about to leave its verdict on `gradients` in `overflow`."""
+        """The scale, for a clipper that is about to set `overflow` if `gradients` are not finite."""
         if self._overflow is not None:
             raise RuntimeError("the gradients are unscaled already; call scaler.step(optimizer) next")
         self._gradients, self._overflow = gradients, overflow
@@ -160,7 +162,7 @@ class LossScaler:
                         "so its gradient is still scaled; make the clipper anew, from all that is trained"
                     )
 
-    def _verdict(self) -> Tensor:
+    def _pending_overflow(self) -> Tensor:
         if self._overflow is None:
             raise RuntimeError("the gradients are still scaled; call clipper.clip(scaler) after backward()")
         return self._overflow

@@ -1,24 +1,42 @@
-"""A run's folder. All that resuming needs is one file, replaced in one step, so no crash can tear it."""
+"""A run's folder. All that resuming needs is one file with a checksum, which is replaced atomically."""
 
 from __future__ import annotations
 
 import json
 import os
 import shutil
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mamba3_files import atomic_file
+from mamba3_files.signals import held_signals
 from mamba3_model.checkpoint.files import write_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 has no checksum, and fewer keys in its recipe
 STATE, LOGS, _STAGING = "training_state.safetensors", "logs", ".saving"
+
+
+def checksum(tensors: Iterable[Tensor], header: str = "") -> str:
+    """The CRC-32 of `header` and of the bytes of each plain, dense tensor."""
+    value = zlib.crc32(header.encode())
+    for tensor in map(torch.detach, tensors):
+        if type(tensor) is Tensor and tensor.layout == torch.strided and tensor.numel():
+            dense = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            value = zlib.crc32(dense.view(-1).view(torch.uint8).numpy().data, value)
+    return f"{value:08x}"
+
+
+def _state_checksum(record: str, tensors: Mapping[str, Tensor]) -> str:
+    layout = [(name, str(tensors[name].dtype), *tensors[name].shape) for name in sorted(tensors)]
+    return checksum((tensors[name] for name in sorted(tensors)), record + json.dumps(layout))
 
 
 def check_folder(folder: Path, resume: bool) -> bool:
@@ -35,62 +53,72 @@ def check_folder(folder: Path, resume: bool) -> bool:
 
 
 @contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it where its file system has locks. Leaves no file."""
+def locked(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other runs out of it where its file system has locks."""
     folder.mkdir(parents=True, exist_ok=True)
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with ExitStack() as stack:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if isinstance(error, BlockingIOError):
-                raise OSError(f"another run is using {folder}: stop it, or give another folder") from None
+            stack.enter_context(FileLock(folder / ".lock", timeout=0))
+        except Timeout:
+            raise OSError(f"another run is using {folder}: stop it, or give another folder") from None
+        except (OSError, NotImplementedError):
+            if not os.access(folder, os.W_OK):
+                raise
         yield
-    finally:
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked data loader would keep it past our close
-        os.close(descriptor)
 
 
 def write_run(folder: Path, state: Mapping[str, Any], publish: Callable[[Path], None] | None) -> None:
-    """Save the state, then whatever `publish` writes into the folder that it is given, file by file."""
+    """Save the state, then whatever `publish` writes into the folder that it is given."""
+    tensors = {key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)}
+    record = json.dumps({"format_version": FORMAT_VERSION} | {k: state[k] for k in state if k not in tensors})
+    for key, tensor in tensors.items():
+        if key.startswith("weight/") and not tensor.isfinite().all():
+            raise RuntimeError(f"{key} holds NaN or infinity, so nothing was saved; lower the learning rate")
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)  # what a killed save left
-    staging.mkdir(parents=True)
+    (result := staging / "result").mkdir(parents=True)
+    failure = None
     try:
-        tensors = {key: value for key, value in state.items() if isinstance(value, Tensor)}
-        record = {key: value for key, value in state.items() if key not in tensors}
-        with atomic_file(staging / STATE) as temporary:
-            write_tensors(
-                temporary, tensors, {"run": json.dumps({"format_version": FORMAT_VERSION, **record})}
-            )
-        (staging / STATE).replace(folder / STATE)
+        try:
+            with atomic_file(staging / STATE) as temporary:
+                write_tensors(
+                    temporary, tensors, {"run": record, "checksum": _state_checksum(record, tensors)}
+                )
+            (staging / STATE).replace(folder / STATE)
+        except OSError as error:  # the result is smaller, and may still fit on the disk
+            failure = error
         if publish:
-            (result := staging / "result").mkdir()
-            publish(result)
-            for file in sorted(path for path in result.rglob("*") if path.is_file()):
-                (target := folder / file.relative_to(result)).parent.mkdir(parents=True, exist_ok=True)
-                file.replace(target)
+            _publish(publish, result, folder)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    if failure:
+        raise failure
+
+
+def _publish(write: Callable[[Path], None], staging: Path, folder: Path) -> None:
+    """File by file, so that the folder always holds a model, and the weights last, so that it is whole."""
+    write(staging)
+    with held_signals():
+        for file in sorted(
+            filter(Path.is_file, staging.rglob("*")), key=lambda p: p.suffix == ".safetensors"
+        ):
+            (target := folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
 
 
 def read_run(folder: Path) -> dict[str, Any]:
+    """What `write_run` saved, and its "format_version". Raises ValueError if the file is damaged."""
     path = folder / STATE
     try:
         with safe_open(path, "pt") as file:
-            record = json.loads(file.metadata()["run"])
-            version = record.pop("format_version")
-            tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-    except (SafetensorError, ValueError, KeyError, TypeError, AttributeError) as error:
+            metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        version = (record := json.loads(metadata["run"]))["format_version"]
+        if version == FORMAT_VERSION and metadata["checksum"] != _state_checksum(metadata["run"], tensors):
+            raise ValueError("its checksum does not match")
+    except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
             f"{path} is damaged or cut short ({error}); restore it, or start a new run"
         ) from None
-    if version != FORMAT_VERSION:
+    if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade mamba3-runtime")
     return record | tensors

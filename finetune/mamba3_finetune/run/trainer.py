@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import Any, NamedTuple
 
@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mamba3_finetune.device import autocast, choose_precision, repeatable
+from mamba3_finetune.device import autocast, choose_precision, repeatable, to_device
 from mamba3_finetune.limits import check_number
 from mamba3_finetune.optim.adamw import AdamW, Schedule, decays
 from mamba3_finetune.optim.clipping import GradientClipper, Region
 from mamba3_finetune.optim.scaler import LossScaler
 from mamba3_finetune.run import ranks
-from mamba3_finetune.run.graphs import Graphed, to_device
+from mamba3_finetune.run.graphs import Graphed, can_capture
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -50,8 +50,19 @@ class _Objective(nn.Module):
 class Trainer:
     """Trains the parameters of `module` that require gradients, where they are. They become float32.
 
-    `loss(module, batch)` gives the mean over a batch, and `weigh(batch)` how many things it is the mean of.
     Within a process group, each rank steps with its own batches, and all make the same update.
+
+    Args:
+        loss: `loss(module, batch)` gives the mean over a batch.
+        weigh: `weigh(batch)` gives the number of things that the loss is the mean of.
+        precision: "f32", "f16" or "bf16". By default 16 bits on a GPU, and "f32" on a CPU.
+        weight_decay, betas, eps: AdamW's settings.
+        max_norm, regions: As for `GradientClipper`.
+        cuda_graph: True replays steps as CUDA graphs, and None does so where it can. The Python code of the
+            module and the loss then runs only at capture, and must not read a tensor's values.
+
+    Raises:
+        ValueError: If a setting is out of range, or there is nothing to train.
     """
 
     def __init__(
@@ -68,12 +79,12 @@ class Trainer:
         max_norm: float | None = 1.0,
         regions: Mapping[str, Region] | None = None,
         scaler: LossScaler | None = None,
-        cuda_graph: bool = False,
+        cuda_graph: bool | None = False,
     ) -> None:
         self.module, self.schedule, self._weigh = module, schedule, weigh
         self.device = next(module.parameters(), torch.empty(0)).device
         self.precision = choose_precision(precision, self.device)
-        if cuda_graph and (self.device.type != "cuda" or ranks.count() > 1):
+        if cuda_graph and not can_capture(self.device):
             raise ValueError("cuda_graph needs one process and a module on a GPU; turn it off")
         if isinstance(loss, nn.Module) and any(p.requires_grad for p in loss.parameters()):
             raise ValueError("the loss has parameters, which would not be trained; make them the module's")
@@ -93,7 +104,13 @@ class Trainer:
             self._parallel = DistributedDataParallel(
                 self._objective, broadcast_buffers=False, find_unused_parameters=True
             )
-        self._graphed = Graphed(self._work, self.device) if cuda_graph else None
+        optional = cuda_graph is None and can_capture(self.device)
+        self._graphed = Graphed(self._work, self.device, optional) if cuda_graph or optional else None
+        self._settings: dict[str, Any] = {"weight_decay": weight_decay, "betas": betas, "eps": eps}
+        self._settings |= {
+            "max_norm": max_norm,
+            "regions": {k: r.max_norm for k, r in (regions or {}).items()},
+        }
         self._results = torch.zeros(3, dtype=torch.float64, device=self.device)  # loss, norm, skipped
 
     @property
@@ -120,22 +137,23 @@ class Trainer:
             self._results.copy_(torch.tensor([0, 0, 1]))
             return
         # DistributedDataParallel divides by the number of ranks.
-        inputs = batches, torch.tensor([weight * ranks.count() / total for weight in weights])
-        if self._graphed:
-            self._graphed(inputs)
-        else:
-            self._work(to_device(inputs, self.device))
+        shares = torch.tensor([weight * ranks.count() / total for weight in weights])
+        for index, (batch, share) in enumerate(zip(*to_device((batches, shares), self.device), strict=True)):
+            (self._graphed or self._work)((batch, share, index == 0, index == len(batches) - 1))
 
-    def _work(self, inputs: tuple[Sequence[Any], Tensor]) -> None:
-        batches, shares = inputs
-        self._results.zero_()
-        with self._gradients.from_zero(), repeatable(), torch.enable_grad():
-            for index, (batch, share) in enumerate(zip(batches, shares, strict=True)):
-                with self._parallel.no_sync() if self._parallel and batches[index + 1 :] else nullcontext():
-                    with autocast(self.device, self.precision):
-                        loss = (self._parallel or self._objective)(batch) * share
-                    self.scaler.scale(loss).backward()
-                self._results[0].add_(loss.detach().where(share > 0, 0))  # a mean of nothing is NaN
+    def _work(self, inputs: tuple[Any, Tensor, bool, bool]) -> None:
+        """One batch of a step, and after the last the update. A graph for each keeps their number small."""
+        batch, share, first, last = inputs
+        if first:
+            self._results.zero_()
+        synchronising = self._parallel.no_sync() if self._parallel and not last else nullcontext()
+        with self._gradients.accumulating(first), repeatable(), torch.enable_grad(), synchronising:
+            with autocast(self.device, self.precision):
+                loss = (self._parallel or self._objective)(batch) * share
+            self.scaler.scale(loss).backward()
+        self._results[0].add_(loss.detach().where(share > 0, 0))  # the mean of an empty batch is NaN
+        if not last:
+            return
         norm, factor = self.clipper._measure(self.scaler)
         self._adamw.step(factor, self.clipper.overflow)
         self.scaler.update()
@@ -156,16 +174,17 @@ class Trainer:
 
         The tensors are not copies. Every rank must call it.
         """
-        own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self._own().items()}
-        state: dict[str, Any] = {"scaler": self.scaler.state_dict(), **self._shared()}
+        own = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in self._rank_state().items()}
+        state: dict[str, Any] = {"scaler": self.scaler.state_dict(), **self._shared_state()}
         for rank, tensors in enumerate(ranks.gather(own)):
             state |= {f"rank{rank}/{name}": tensor for name, tensor in tensors.items()}
         return state
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        own, prefix = self._own(), f"rank{ranks.rank()}/"
-        targets = self._shared() | {prefix + name: tensor for name, tensor in own.items()}
+        """Continue from `state_dict()`. Raises ValueError, and changes nothing, if the state does not fit."""
+        own, prefix = self._rank_state(), f"rank{ranks.rank()}/"
+        targets = self._shared_state() | {prefix + name: tensor for name, tensor in own.items()}
         stored = {name for name in state if not name.startswith("rank") or name.startswith(prefix)}
         for name in sorted((stored | targets.keys()) - {"scaler"}):
             if name not in state or name not in targets or state[name].shape != targets[name].shape:
@@ -177,7 +196,7 @@ class Trainer:
         if self.device.type == "cuda":
             torch.cuda.set_rng_state(own["random/cuda"], self.device)
 
-    def _shared(self) -> dict[str, Tensor]:
+    def _shared_state(self) -> dict[str, Tensor]:
         adamw = self._adamw
         flats = {"weight": adamw.weights, "mean": adamw.mean, "variance": adamw.variance}
         return {"updates": adamw.updates} | {
@@ -186,7 +205,7 @@ class Trainer:
             for name, view in self._gradients.split(flat).items()
         }
 
-    def _own(self) -> dict[str, Tensor]:
+    def _rank_state(self) -> dict[str, Tensor]:
         own = {f"buffer/{name}": buffer for name, buffer in self._objective.named_buffers()}
         own["random/cpu"] = torch.get_rng_state()
         if self.device.type == "cuda":

@@ -16,17 +16,10 @@ from mamba3_finetune.data.corpus import Corpus
 from mamba3_finetune.data.encoder import Encoder
 from mamba3_model import Mamba3LM
 from mamba3_runtime import load_tokenizer
-from tests.finetune.helpers import TEXT, small_model, write_rows
+from tests.finetune.helpers import BYTES, TEXT, read, small_model, write_rows
 
-BYTES = Encoder(load_tokenizer("bytes"), 256)
 ROWS = [{"text": "naïve ☃\u2028\nline"}, {"prompt": "ab", "completion": "cd"}, {"input_ids": [1, 2, 3]}]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
-
-
-def read(path, context=1000, encoder=BYTES):
-    with Corpus(encoder, context) as corpus:
-        corpus.add([path], 0)
-        return [corpus.training.tokens(corpus.training[i]).tolist() for i in range(len(corpus.training))]
 
 
 @pytest.fixture(scope="module")
@@ -55,8 +48,12 @@ def bpe(tmp_path_factory):
         LINES.replace("\n", "\n\ufeff"),
         json.dumps(ROWS),
         json.dumps([{"id": 1, "text": None} | row for row in ROWS], indent=2),
+        LINES.replace("\n", ",\n"),
+        "[" + LINES.replace("\n", ",\n") + "]",
+        json.dumps(ROWS[:1]) + json.dumps(ROWS[1:]),
+        json.dumps([{"score": float("nan"), "id": 10**30} | row for row in ROWS]),
     ],
-    ids=["clean", "crlf", "cr", "blank", "joined", "array", "indented"],
+    ids=["clean", "crlf", "cr", "blank", "joined", "array", "indented", "commas", "last", "arrays", "nan"],
 )
 def test_files_as_people_save_them_give_the_clean_files_tokens(tmp_path, text, encoding):
     for name in ("rows.jsonl", "rows.txt"):
@@ -224,6 +221,24 @@ def test_every_label_comes_once_and_state_goes_to_its_own_document(
             later, resumed = islice(batcher.endless(3), 4, 6), batcher.endless(3, skip=4)
             assert all(repr(a) == repr(b) for a, b in zip(later, resumed, strict=False))
     assert seen == Counter(token for ids in documents for token in ids[1:])
+
+
+@pytest.mark.parametrize("pack", [False, True])
+def test_padding_for_graphs_leaves_few_shapes_and_wastes_little(tmp_path, pack):
+    path = write_rows(tmp_path / "a.jsonl", [{"text": TEXT[: 20 + 131 * i % 500]} for i in range(80)])
+    with Corpus(BYTES, 1024) as corpus:
+        corpus.add([path], 0)
+        tight, padded = (list(Batcher(corpus.training, 2, 1024, pack, False, x).once()) for x in (0, 1))
+    assert len({batch.labels.shape for batch in padded}) <= 8
+    for a, b in zip(tight, padded, strict=True):
+        assert 0 <= b.labels.numel() - a.labels.numel() < 2 * 1024 / 8
+        assert a.labels[a.labels >= 0].tolist() == b.labels[b.labels >= 0].tolist()
+
+
+def test_a_full_temporary_folder_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", lambda: open("/dev/full", "r+b"))  # noqa: SIM115
+    with pytest.raises(OSError, match="TMPDIR"):
+        read(write_rows(tmp_path / "a.jsonl", [{"text": TEXT}]))
 
 
 def test_each_pass_is_shuffled_anew_and_spares_the_held_out_end(tmp_path):

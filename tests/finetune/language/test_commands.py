@@ -82,7 +82,7 @@ def test_one_pass_reaches_the_end_of_a_long_document(base, tmp_path):
 @pytest.mark.gpu
 def test_packed_and_carried_runs_replay_as_graphs(base, documents, tmp_path):
     options = {"steps": 30, "length": 32, "context": 200, "lr": 1e-2, "precision": "f32", "eval_every": 10}
-    eager = finetune(base, documents, tmp_path / "eager", **options)
+    eager = finetune(base, documents, tmp_path / "eager", cuda_graph=False, **options)
     graphed = finetune(base, documents, tmp_path / "graphed", cuda_graph=True, **options)
     assert graphed.held_out == pytest.approx(eager.held_out, rel=1e-3)
 
@@ -146,7 +146,7 @@ def test_nothing_is_overwritten_and_a_resumed_run_must_match(base, text, documen
     state = tmp_path / saving.STATE
     state.write_bytes(state.read_bytes()[:-9])
     assert "damaged or cut short" in refusal("--resume")
-    save_file({}, state, {"run": json.dumps({"format_version": 2})})
+    save_file({}, state, {"run": json.dumps({"format_version": 3})})
     assert "upgrade" in refusal("--resume")
 
 
@@ -162,6 +162,10 @@ def test_nothing_is_overwritten_and_a_resumed_run_must_match(base, text, documen
         ("--lora-rank=0", "lora_rank must be"),
         ("--epochs=1", "not both"),
         ("--held-out=1", "held_out must be"),
+        ("--lr=1e308", "lr must be"),
+        ("--weight-decay=1e308", "weight_decay must be"),
+        (f"--accumulate={2**60}", "accumulate must be"),
+        (f"--seed={2**70}", f"seed must be a whole number from 0 to {2**62}"),
         ("--eval-data=missing.txt", "missing.txt is not a file"),
     ],
 )
@@ -179,3 +183,16 @@ def test_token_ids_need_no_tokenizer_and_text_does(text, tmp_path):
     assert Mamba3LM.from_pretrained(tmp_path / "run").config.tokenizer is None
     with pytest.raises(ValueError, match="give --tokenizer"):
         evaluate(tmp_path / "run", text)
+
+
+@pytest.mark.parametrize("value", [1e308, 10**400], ids=["float", "int"])
+@pytest.mark.parametrize("name", ["epochs", "lora_alpha"])
+def test_a_huge_number_is_refused_by_name(base, text, tmp_path, name, value):
+    with pytest.raises(ValueError, match=f"{name} must be above 0 and at most"):
+        finetune(base, text, tmp_path, lora_rank=2, **{name: value})
+
+
+def test_the_least_share_of_a_pass_is_one_step(base, documents, tmp_path):
+    assert (
+        finetune(base, documents, tmp_path, epochs=5e-324, length=64, accumulate=4, batch_size=8).updates == 1
+    )

@@ -218,7 +218,7 @@ def test_a_whole_step_is_one_cuda_graph_with_the_same_bits(checkpointing):
             trainer.step(text_batch(step, time=24 + step % 2), text_batch(100 + step))
             reports.append(repr(trainer.report()))
         assert 5 < trainer.updates < 27
-        assert not cuda_graph or len(trainer._graphed.graphs) == 2
+        assert not cuda_graph or len(trainer._graphed.graphs) == 3  # two first batches and a last
         return reports, digest(model)
 
     assert run(True) == run(False)
