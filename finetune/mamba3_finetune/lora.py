@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba3_files import atomic_folder
-from mamba3_finetune.limits import check_number, check_whole
+from mamba3_files import atomic_folder, recover
+from mamba3_finetune.limits import MAX_FACTOR, check_number, check_whole
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint import adapters
 from mamba3_model.checkpoint.files import write_tensors
@@ -42,11 +43,12 @@ def add_lora(
 ) -> None:
     """Freeze `module`, and adapt each linear layer whose name ends in one of `targets`.
 
-    By default `alpha` is twice the rank, and the targets are in_proj, out_proj, fc1 and fc2.
+    By default `alpha` is twice the rank, and the targets are in_proj, out_proj, fc1 and fc2. Raises
+    ValueError for a target that names no layer, or if the module has an adapter already.
     """
     check_whole("the LoRA rank", rank, 1, 4096)
     alpha = 2 * rank if alpha is None else alpha
-    check_number("the LoRA alpha", alpha, 0, ends="()")
+    check_number("the LoRA alpha", alpha, 0, MAX_FACTOR, "(]")
     if _adapted(module):
         raise ValueError("the module has an adapter already; call merge_lora first")
     linears = {name: layer for name, layer in module.named_modules() if name and type(layer) is nn.Linear}
@@ -78,7 +80,10 @@ def merge_lora(module: nn.Module) -> None:
 
 
 def save_adapter(module: nn.Module, folder: str | os.PathLike[str], *, base: str | None = None) -> None:
-    """Write the adapter in place of any earlier one in `folder`. `base` names the model that it adapts."""
+    """Write the adapter in place of any earlier one in `folder`. `base` names the model that it adapts.
+
+    Raises ValueError if `add_lora` has not been called on the module.
+    """
     if not (layers := _adapted(module)):
         raise ValueError("the module has no adapter to save; call add_lora before training")
     first = next(iter(layers.values()))
@@ -100,16 +105,16 @@ def save_adapter(module: nn.Module, folder: str | os.PathLike[str], *, base: str
         for name, layer in layers.items()
         for half in ("lora_A", "lora_B")
     }
-    metadata = {adapters.STAMP: adapters.stamp(module)}
-    if isinstance(module, Mamba3LM) and module.config.tokenizer == "bytes":
-        metadata[adapters.TOKENIZER] = "bytes"
+    if left_out := [n for n, p in module.named_parameters() if p.requires_grad and ".lora_" not in n]:
+        warnings.warn(f"{left_out[0]} is trained too, but an adapter does not hold it", stacklevel=2)
+    recover(folder)
     carried = module.tokenizer_files.under(module.config) if isinstance(module, Mamba3LM) else {}
     added = files_to_add(Path(folder).expanduser(), carried, replacing=False)
     with atomic_folder(os.path.expanduser(folder), replaces=adapters.WEIGHTS) as staging:
         for name, data in added.items():
             (staging / name).write_bytes(data)
         (staging / adapters.CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
-        write_tensors(staging / adapters.WEIGHTS[0], tensors, metadata)
+        write_tensors(staging / adapters.WEIGHTS[0], tensors, adapters.metadata(module))
 
 
 def _adapted(module: nn.Module) -> dict[str, LoraLinear]:

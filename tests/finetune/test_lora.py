@@ -1,8 +1,8 @@
 import json
+import re
 import shutil
 
 import pytest
-import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -10,8 +10,8 @@ from mamba3_finetune import add_lora, evaluate, finetune, merge_adapter, merge_l
 from mamba3_finetune.lora import TARGETS
 from mamba3_model import Mamba3LM
 from mamba3_runtime import Runtime, load_tokenizer
-from tests.finetune.helpers import digest, lm_trainer, small_model, text_batch
-from tests.support import error
+from tests.finetune.helpers import digest, letters, lm_trainer, small_model, text_batch
+from tests.support import ROOT, error
 
 IDS = text_batch(0, 1).input_ids
 KEY = "base_model.model.backbone.layers.1.mlp.fc2.lora_B.weight"
@@ -72,13 +72,6 @@ def test_an_adapter_given_as_the_checkpoint_gets_a_hint(adapter, text, tmp_path,
     data, output = ["--data", text] * (command != "export"), ["-o", tmp_path / "out"] * (command != "eval")
     code, _, err = mamba3(command, adapter, *data, *output)
     assert code == 1 and "is a LoRA adapter" in err and f"--adapter {adapter}" in err
-
-
-def letters(folder, alphabet):
-    folder.mkdir(exist_ok=True)
-    vocabulary = {letter: index for index, letter in enumerate(alphabet)}
-    tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [])).save(str(folder / "tokenizer.json"))
-    return folder
 
 
 @pytest.mark.parametrize("kind", ["file", "bytes"])
@@ -153,3 +146,71 @@ def test_an_adapter_knows_its_form_of_a_its_version_and_its_base(base, adapter, 
         finetune(
             tmp_path / "other", text, run, resume=True, steps=8, length=32, lora_rank=4, lr=1e-2, device="cpu"
         )
+
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_an_adapter_knows_its_base_in_any_dtype_and_warns_of_another(base, text, tmp_path, dtype):
+    add_lora(model := Mamba3LM.from_pretrained(base, dtype), 2)
+    save_adapter(model, tmp_path / "adapter")
+    for other in DTYPES:
+        merged(tmp_path / "adapter", Mamba3LM.from_pretrained(base, other))
+    lm_trainer(tuned := small_model(), 1, 1e-4).step(text_batch(0))
+    (scaled := small_model()).backbone.norm_f.weight.data *= 1.02
+    for other in (tuned, scaled):
+        with pytest.warns(UserWarning, match="trained on other base weights: backbone"):
+            merged(tmp_path / "adapter", other)
+
+
+def test_trained_weights_that_an_adapter_leaves_out_are_warned_of(tmp_path):
+    add_lora(model := small_model(), 2)
+    model.backbone.norm_f.requires_grad_(True)
+    with pytest.warns(UserWarning, match=r"backbone\.norm_f\.weight is trained"):
+        save_adapter(model, tmp_path)
+
+
+def configured(adapter, folder, **changes):
+    shutil.copy(adapter / "adapter_model.safetensors", folder)
+    config = json.loads((adapter / "adapter_config.json").read_text()) | changes
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.mark.parametrize("key", ["rank_pattern", "alpha_pattern"])
+@pytest.mark.parametrize(
+    "pattern",
+    ["(.*.*)*x", r"(.|.)*(.|.)*\d\d", "((a{999}){999}){999}", "(" * 400 + ")" * 400, "a" * 10**6, "("],
+    ids=lambda pattern: pattern[:20],
+)
+def test_a_hostile_pattern_is_refused_or_matches_nothing(adapter, tmp_path, monkeypatch, key, pattern):
+    monkeypatch.setattr("mamba3_model.checkpoint.adapters.MAX_PATTERN_SECONDS", 0.2)
+    try:
+        model = merged(configured(adapter, tmp_path, **{key: {pattern: 1}}))
+    except ValueError as refusal:
+        assert f"{key} in adapter_config.json" in str(refusal)
+    else:
+        assert digest(model) == digest(merged(adapter))
+
+
+def test_patterns_keep_pythons_syntax_and_target_modules_is_never_matched(adapter, tmp_path):
+    changes = {"alpha_pattern": {r"^(?!x).*\.\d{1,2}\..*": 8}, "lora_alpha": 1, "target_modules": "(.*.*)*x"}
+    assert digest(merged(configured(adapter, tmp_path, **changes))) == digest(merged(adapter))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("options", [{}, {"use_dora": True}])
+def test_the_advice_on_an_embedding_adapter_keeps_a_tied_models_logits(tmp_path, monkeypatch, options):
+    peft = pytest.importorskip("peft")
+    monkeypatch.chdir(tmp_path)
+    config = peft.LoraConfig(r=2, target_modules=["embedding", "fc1"], init_lora_weights=False, **options)
+    (theirs := peft.get_peft_model(small_model(), config)).save_pretrained("adapter")
+    with pytest.raises(ValueError, match="untie"):
+        merged("adapter")
+    with pytest.raises(ValueError, match=r"with PEFT$"):
+        merged("adapter", small_model(tie_embeddings=False))
+    small_model().save_pretrained("checkpoint")
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "finetune.md").read_text(), re.S)[1], {})
+    assert error(logits(Mamba3LM.from_pretrained("merged")), logits(theirs)) < 1e-5

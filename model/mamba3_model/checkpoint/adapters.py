@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import math
 import os
 import re
-from collections.abc import Mapping
+import time
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import regex
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -25,9 +30,11 @@ from mamba3_model.layers.mixer import Mamba3
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 PREFIX = "base_model.model."
-# PEFT warns of keys that it does not know, so what we add goes in the weights' metadata, under this key.
-STAMP, FORMAT_VERSION = "mamba3", 1
-TOKENIZER = "mamba3_tokenizer"  # there too: "bytes", which has no file of its own
+# PEFT warns of config keys that it does not know, so what we add goes in the weights' metadata.
+_STAMP, _TOKENIZER, _BASE = "mamba3", "mamba3_tokenizer", "mamba3_base"
+FORMAT_VERSION = 1
+MAX_PATTERN_SECONDS = 5.0  # of CPU time, to match all of an option's patterns against all layers
+_SAMPLES = 16  # recorded of each base weight
 _TENSOR = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.lora_([AB])\.weight")
 # Options that may be set without changing what a merge computes. The tensors say which layers are adapted.
 _UNDERSTOOD = (
@@ -36,46 +43,73 @@ _UNDERSTOOD = (
 )
 
 
-def stamp(module: nn.Module) -> str:
-    """The format version, and the form of A under which the adapter is trained."""
-    forms = sorted({layer.shape.a_activation for layer in module.modules() if isinstance(layer, Mamba3)})
-    return f"{FORMAT_VERSION} {'+'.join(forms)}"
+def metadata(module: nn.Module) -> dict[str, str]:
+    """What an adapter records of the module that it was trained on."""
+    base = {name: _sample(p) for name, p in module.named_parameters() if not _TENSOR.fullmatch(name)}
+    record = {_STAMP: f"{FORMAT_VERSION} {_a_activations(module)}", _BASE: json.dumps(base)}
+    if isinstance(module, Mamba3LM) and module.config.tokenizer == "bytes":
+        record[_TOKENIZER] = "bytes"  # which has no file of its own
+    return record
+
+
+def _a_activations(module: nn.Module) -> str:
+    return "+".join(sorted({m.shape.a_activation for m in module.modules() if isinstance(m, Mamba3)}))
+
+
+def _sample(weight: Tensor) -> list[float]:
+    """Values spread over a weight. Unlike a hash, they still identify it after rounding to another dtype."""
+    places = [i * 2654435761 % weight.numel() for i in range(min(_SAMPLES, weight.numel()))]  # a prime
+    return [float(f"{value.real:.5g}") for value in weight.detach().flatten()[places].tolist()]
 
 
 @torch.no_grad()
 def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
     """Add a LoRA adapter, from a folder or a Hugging Face id, to the weights. An error changes nothing.
 
-    A language model also takes the tokenizer that the adapter was trained with, if the adapter says.
+    A language model also takes the tokenizer that the adapter was trained with, if the adapter records one.
+    Warns if the adapter records other base weights. Raises OSError if it cannot be read, and ValueError if
+    it is damaged, does not fit the module or is a variant that we do not merge.
     """
     find = open_source(source)
     if (path := find(CONFIG)) is None:
         raise FileNotFoundError(f"{source} has no {CONFIG}, so it is not an adapter")
-    config = _read_config(path)
+    config = _read_config(path, module)
     if (path := next(filter(None, map(find, WEIGHTS)), None)) is None:
         raise FileNotFoundError(f"{source} has no weights: expected {' or '.join(WEIGHTS)}")
-    tensors = read_tensors(path)
+    tensors, record = read_tensors(path), dict[str, str]()
+    if path.suffix == ".safetensors":
+        with safe_open(path, "pt") as file:
+            record = file.metadata() or {}
     try:
-        _check_stamp(path, module)
-        updates = [_update(module, name, pair, config) for name, pair in _pairs(tensors).items()]
+        _check_stamp(record, module)
+        pairs = _pairs(tensors, module)
+        ranks = _layer_values(config, pairs, "r", "rank_pattern")
+        alphas = _layer_values(config, pairs, "lora_alpha", "alpha_pattern")
+        weights = {name: _adapted_weight(module, name, pair, ranks[name]) for name, pair in pairs.items()}
+        changed = _changed_weight(record, module)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
+    if changed:
+        warnings.warn(
+            f"{source} was trained on other base weights: {changed} differs. Unless you mean to stack or "
+            "transfer it, give the model that it was made for",
+            stacklevel=3,
+        )
     if isinstance(module, Mamba3LM):
-        _adopt_tokenizer(module, find, path)
-    for weight, a, b, scaling in updates:
-        add_low_rank(weight, a, b, scaling)
+        _adopt_tokenizer(module, find, record)
+    for name, weight in weights.items():
+        divisor = math.sqrt(ranks[name]) if config.get("use_rslora") else ranks[name]
+        add_low_rank(weight, pairs[name]["A"], pairs[name]["B"], alphas[name] / divisor)
 
 
-def _adopt_tokenizer(model: Mamba3LM, find: Finder, weights: Path) -> None:
+def _adopt_tokenizer(model: Mamba3LM, find: Finder, record: Mapping[str, str]) -> None:
     """Give the model the tokenizer that an adapter was trained with, if the adapter records one."""
     if VOCABULARY in (files := read_files(find)):
         files = merge_tokenizer_files(model.tokenizer_files.under(model.config), files)
         model.config = replace(model.config, tokenizer=None)
         model.tokenizer_files = TokenizerFiles(files, None)
-    elif weights.suffix == ".safetensors":
-        with safe_open(weights, "pt") as file:
-            if (file.metadata() or {}).get(TOKENIZER) == "bytes":
-                model.config = replace(model.config, tokenizer="bytes")
+    elif record.get(_TOKENIZER) == "bytes":
+        model.config = replace(model.config, tokenizer="bytes")
 
 
 @torch.no_grad()
@@ -86,44 +120,57 @@ def add_low_rank(weight: Tensor, a: Tensor, b: Tensor, scaling: float) -> None:
         weight.copy_(torch.addmm(weight.float(), b, a, alpha=scaling))
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _use_peft(module: nn.Module) -> str:
+    if len(list(module.parameters())) == len(list(module.named_parameters(remove_duplicate=False))):
+        return "merge the adapter with PEFT"
+    return (
+        "merge the adapter with PEFT. If it adapts the embedding, the head or another tied weight, untie "
+        "them first, or PEFT's merge changes both: see Adapters in docs/finetune.md"
+    )
+
+
+def _read_config(path: Path, module: nn.Module) -> dict[str, Any]:
     config = read_json(path)
     if not isinstance(config, dict) or config.get("peft_type") != "LORA":
-        raise ValueError(f"{path}: peft_type must be 'LORA'; merge other kinds of adapter with PEFT")
+        raise ValueError(f"{path}: peft_type must be 'LORA'; {_use_peft(module)}")
     unsupported = [
         key
         for key, value in config.items()
         if key not in _UNDERSTOOD and value and isinstance(value, bool | list | dict)
     ]
     if config.get("init_lora_weights", True) not in (True, False, "gaussian", "eva", "orthogonal"):
-        unsupported.append("init_lora_weights")  # such ways of starting alter the base weights
+        unsupported.append("init_lora_weights")  # other initialisations alter the base weights
     if unsupported:
-        raise ValueError(
-            f"{path}: this value of {unsupported[0]} is not supported; merge the adapter with PEFT"
-        )
-    for key in ("rank_pattern", "alpha_pattern"):
-        if not isinstance(config.get(key) or {}, dict):
-            raise ValueError(f"{path}: {key} must be a JSON object")
+        raise ValueError(f"{path}: this value of {unsupported[0]} is not supported; {_use_peft(module)}")
     return config
 
 
-def _check_stamp(path: Path, module: nn.Module) -> None:
-    if path.suffix != ".safetensors":
-        return
-    with safe_open(path, "pt") as file:
-        found = (file.metadata() or {}).get(STAMP, stamp(module))
-    version, _, form = found.partition(" ")
+def _check_stamp(record: Mapping[str, str], module: nn.Module) -> None:
+    version, _, form = record.get(_STAMP, f"{FORMAT_VERSION} {_a_activations(module)}").partition(" ")
     if version != str(FORMAT_VERSION):
         raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}; upgrade mamba3-runtime")
-    if found != stamp(module):
+    if form != _a_activations(module):
         raise ValueError(f"it was trained with a_activation {form}; load the model with the same")
 
 
-def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+def _changed_weight(record: Mapping[str, str], module: nn.Module) -> str | None:
+    """The first weight that differs from the recorded base by more than rounding to bf16 and f16 explains."""
+    weights = dict(module.named_parameters(remove_duplicate=False))
+    try:
+        for name, values in json.loads(record.get(_BASE, "{}")).items():
+            found = zip_longest(_sample(weights[name]) if name in weights else (), values, fillvalue=math.nan)
+            if not all(math.isclose(x, y, rel_tol=0.005, abs_tol=1e-7) for x, y in found):
+                return name
+    except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):
+        raise ValueError("its record of the base weights is damaged") from None
+    return None
+
+
+def _pairs(tensors: Mapping[str, Tensor], module: nn.Module) -> dict[str, dict[str, Tensor]]:
     pairs: dict[str, dict[str, Tensor]] = {}
     for key, tensor in tensors.items():
         if not (match := _TENSOR.fullmatch(key)):
-            raise ValueError(f"tensor {key!r} is not a linear layer's lora_A or lora_B; merge it with PEFT")
+            raise ValueError(f"tensor {key!r} is not a linear layer's lora_A or lora_B; {_use_peft(module)}")
         if not tensor.is_floating_point() or not tensor.float().isfinite().all():
             raise ValueError(f"tensor {key!r} must hold finite floats: it is damaged, or training diverged")
         pairs.setdefault(match[1], {})[match[2]] = tensor
@@ -132,9 +179,7 @@ def _pairs(tensors: Mapping[str, Tensor]) -> dict[str, dict[str, Tensor]]:
     return pairs
 
 
-def _update(
-    module: nn.Module, name: str, pair: Mapping[str, Tensor], config: Mapping[str, Any]
-) -> tuple[Tensor, Tensor, Tensor, float]:
+def _adapted_weight(module: nn.Module, name: str, pair: Mapping[str, Tensor], rank: float) -> Tensor:
     try:
         layer = module.get_submodule(name)
     except AttributeError:
@@ -144,25 +189,35 @@ def _update(
             f"the model has no linear layer {name}; give the model that the adapter was made for"
         )
     if sum(p is layer.weight for _, p in module.named_parameters(remove_duplicate=False)) > 1:
-        raise ValueError(f"{name} shares its weight with another layer, which a merge would change too")
-    rank, alpha = (
-        _option(config, name, "r", "rank_pattern"),
-        _option(config, name, "lora_alpha", "alpha_pattern"),
-    )
+        raise ValueError(f"{name} shares its weight with another layer; {_use_peft(module)}")
     for half, shape in (("A", (rank, layer.in_features)), ("B", (layer.out_features, rank))):
         if half not in pair or pair[half].shape != shape:
             found = f"has shape {tuple(pair[half].shape)}" if half in pair else "is missing"
             raise ValueError(f"{name}.lora_{half} {found}, and this model and {CONFIG} imply {shape}")
-    return layer.weight, pair["A"], pair["B"], alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    return layer.weight
 
 
-def _option(config: Mapping[str, Any], name: str, key: str, exceptions: str) -> float:
-    """A layer's rank or alpha: that of the first pattern that matches the end of its name, else the usual."""
-    try:
-        patterns = (config.get(exceptions) or {}).items()
-        value = next((x for p, x in patterns if re.fullmatch(rf"(.*\.)?({p})", name)), config.get(key))
-    except re.error as error:
-        raise ValueError(f"{exceptions} in {CONFIG} holds a broken pattern: {error}") from None
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
-        raise ValueError(f"{key} in {CONFIG} must be a positive number, not {value!r}")
-    return value
+def _layer_values(config: Mapping[str, Any], names: Iterable[str], key: str, option: str) -> dict[str, float]:
+    """Each layer's rank or alpha: that of the first pattern that matches the end of its name, else `key`."""
+    if not isinstance(patterns := config.get(option) or {}, dict):
+        raise ValueError(f"{option} in {CONFIG} must be a JSON object")
+    values, deadline = dict[str, Any](), time.process_time() + MAX_PATTERN_SECONDS
+    for pattern, value in patterns.items():
+        try:
+            # The timeout does not cover compiling, which unrolls counted repeats. (?x) could hide one.
+            counts = (int(count) or 1 for count in re.findall(r"{(\d+)", pattern))
+            if len(pattern) > 1 << 16 or math.prod(counts) > 1000 or re.search(r"\(\?[\w-]*x", pattern):
+                raise ValueError("it is too large, or in verbose mode")
+            match = regex.compile(rf"(.*\.)?({pattern})").fullmatch
+            for name in names:
+                if (left := deadline - time.process_time()) <= 0:
+                    raise TimeoutError("it takes too long")
+                if match(name, timeout=left):
+                    values.setdefault(name, value)
+        except (regex.error, ValueError, TimeoutError, RecursionError) as error:
+            raise ValueError(f"{option} in {CONFIG}: cannot match {pattern[:60]!r}: {error}") from None
+    values = {name: values.get(name, config.get(key)) for name in names}
+    for value in values.values():
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
+            raise ValueError(f"{key} in {CONFIG} must be a positive number, not {value!r}")
+    return values
