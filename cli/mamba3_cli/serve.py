@@ -34,12 +34,14 @@ def command(
     max_request_mib: Annotated[int, typer.Option(min=1, help="The largest request body.")] = 16,
     max_response_mib: Annotated[int, typer.Option(min=1, help="The most output tensors a request.")] = 1024,
     max_request_tokens: Annotated[int, typer.Option(min=1, help="Tokens in and out a request.")] = 1 << 20,
+    max_memory_mib: Annotated[int, typer.Option(min=1, help="Memory for all requests in flight.")] = 3072,
     idle_seconds: Annotated[float, typer.Option(help="A sequence expires when idle this long.")] = 3600,
     drain_seconds: Annotated[int, typer.Option(min=0, help="Time for requests to end after SIGTERM.")] = 25,
 ) -> None:
     """Serve a bundle over KServe v2 (for tritonclient) and OpenAI completions."""
     from mamba3_runtime.server import Limits, serve
 
+    sizes = max_request_mib << 20, max_response_mib << 20, max_request_tokens
     log, progress = logging.getLogger("mamba3_runtime.server"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(progress)
@@ -60,7 +62,7 @@ def command(
             max_sequences=max_sequences,
             max_queue=max_queue,
             block_tokens=block_tokens,
-            limits=Limits(max_request_mib << 20, max_response_mib << 20, max_request_tokens, idle_seconds),
+            limits=Limits(*sizes, idle_seconds, memory_bytes=max_memory_mib << 20),
             drain_seconds=drain_seconds,
         )
     finally:

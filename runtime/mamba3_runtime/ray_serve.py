@@ -1,7 +1,7 @@
-"""The server as a Ray Serve application, in which every session has one home. Needs the `ray` extra.
+"""The server as a Ray Serve application, which pins each session to one replica. Needs the `ray` extra.
 
 Ray's hash ring is keyed by replica id. A replica that replaces a dead one has a new id, and so would take
-over sessions of replicas that are well, without their state. It inherits the rank, so we hash to ranks.
+over sessions of healthy replicas, without their state. It inherits the rank, so we hash to ranks.
 """
 
 from __future__ import annotations
@@ -18,13 +18,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.scheduling.scheduler import check_count
 from mamba3_runtime.server import Limits, create_app
 from mamba3_runtime.server.app import check_settings
 from mamba3_runtime.server.process import keep_usage_private
-from mamba3_runtime.server.protocol import refuse
+from mamba3_runtime.server.protocol import error_response
 from mamba3_runtime.server.sequences import NAMESPACE
 from mamba3_runtime.streams.runtime import Runtime
-from mamba3_runtime.text.sampling import is_whole
 
 __all__ = ["build_app"]
 
@@ -45,9 +45,11 @@ def build_app(
     max_queue: int = 1024,
     ray_actor_options: dict[str, Any] | None = None,
 ) -> serve.Application:
-    """For `serve.run`. Every node must have the bundle at this path."""
-    if not is_whole(replicas) or replicas < 1:
-        raise ValueError(f"replicas must be a whole number, at least 1, not {replicas!r}")
+    """An application for `serve.run`, with `replicas` servers. Every node must have the bundle at this path.
+
+    `ray_actor_options` go to each replica. The other arguments are those of `mamba3_runtime.server.serve`.
+    """
+    check_count("replicas", replicas, 1)
     path = os.path.abspath(os.path.expanduser(bundle))
     name = os.path.basename(path) if name is None else name
     check_settings(name, api_key)
@@ -72,7 +74,7 @@ def build_app(
     )
 
 
-def home(session: str, replicas: int) -> int:
+def replica_rank(session: str, replicas: int) -> int:
     """The rank of the replica that keeps a session."""
     return int.from_bytes(hashlib.sha256(session.encode()).digest()[:8], "little") % replicas
 
@@ -85,10 +87,10 @@ class RankRouter(ConsistentHashRouter):
     async def choose_replicas(
         self, candidate_replicas: list[Any], pending_request: Any = None
     ) -> list[list[Any]]:
-        """A session's home. While that is down, any other replica, which will say so."""
+        """The session's replica or, while that is down, any other, which will report that."""
         choice = await super().choose_replicas(candidate_replicas, pending_request)
         if pending_request is not None and (session := pending_request.metadata.session_id):
-            rank = home(session, self._ranks)
+            rank = replica_rank(session, self._ranks)
             for replica in candidate_replicas:
                 if (replica.routing_stats or replica.replica_metadata).get("rank") == rank:
                     return [[replica]]
@@ -99,7 +101,7 @@ class Replica:
     def __init__(self, replicas: int, runtime: dict, scheduler: dict, app: dict) -> None:
         keep_usage_private()
         self._scheduler = Scheduler(Runtime.load(**runtime), **scheduler)
-        self._app = _HomeOnly(create_app(self._scheduler, **app), replicas)
+        self._app = _OwnSessionsOnly(create_app(self._scheduler, **app), replicas)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return self._app
@@ -114,8 +116,8 @@ class Replica:
             raise RuntimeError("the scheduler has stopped, or its back end keeps failing")
 
 
-class _HomeOnly:
-    """Refuses another replica's sessions. Kept here, one would be stale when it next strayed this way."""
+class _OwnSessionsOnly:
+    """Refuses another replica's sessions. A copy kept here would be stale the next time it was used."""
 
     def __init__(self, app: ASGIApp, replicas: int) -> None:
         self._app, self._replicas = app, replicas
@@ -123,12 +125,12 @@ class _HomeOnly:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "http":
             session = scope[NAMESPACE] = Headers(scope=scope).get(_HEADER) or None
-            if session and (rank := home(session, self._replicas)) != _rank():
+            if session and (rank := replica_rank(session, self._replicas)) != _rank():
                 message = (
                     f"this session's replica ({rank}) is down or starting, and has none of its sequences: "
                     f"try again soon or under another {_HEADER}, with sequence_start"
                 )
-                return await refuse(scope, HTTPException(503, message))(scope, receive, send)
+                return await error_response(scope, HTTPException(503, message))(scope, receive, send)
         await self._app(scope, receive, send)
 
 

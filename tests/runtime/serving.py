@@ -148,10 +148,10 @@ def triton_infer(client, ids, binary=True, parameters=None, **options):
 
 
 @contextlib.contextmanager
-def in_thread(app):
+def in_thread(app, config=None):
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+    server = uvicorn.Server(config or uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -1,4 +1,4 @@
-"""Many callers on one runtime: batching, ordering, back-pressure, and more sessions than slots."""
+"""Continuous batching of many callers on one runtime, with back-pressure and more sessions than slots."""
 
 from mamba3_runtime.scheduling.handles import Call, Generation
 from mamba3_runtime.scheduling.jobs import OverloadedError, Token

@@ -1,36 +1,45 @@
-"""What callers hold while a job runs. Each works from any event loop or thread."""
+"""What callers hold while a job runs. Both classes work from any event loop or thread."""
 
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from mamba3_runtime.scheduling.jobs import GenerationJob, Lane, Token
+from mamba3_runtime.scheduling.jobs import GenerationJob, SessionState, Token
 from mamba3_runtime.scheduling.worker import Worker
 
 T = TypeVar("T")
-_CANCELLED = "had a call cancelled, so there is no telling how much it took in"
 
 
 class Call(Future[T]):
     """A result to `await`, or to wait for with `result()`. Cancelling it ends its session."""
 
-    def __init__(self, worker: Worker, lane: Lane) -> None:
+    def __init__(self, worker: Worker, state: SessionState) -> None:
         super().__init__()
-        self._worker, self._lane = worker, lane
+        self._worker, self._session_state = worker, state
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():
-            self._worker.abandon(self._lane, _CANCELLED)
+            self._worker.abandon(self._session_state)
         return cancelled
 
+    def result(self, timeout: float | None = None) -> T:
+        self.exception(timeout)
+        return super().result()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if not self.done():
+            self._worker.quota.check_process()
+        return super().exception(timeout)
+
     def __await__(self) -> Generator[Any, None, T]:
+        self._worker.quota.check_process()
         try:
             return (yield from asyncio.wrap_future(self).__await__())
         except asyncio.CancelledError:
-            self._worker.abandon(self._lane, _CANCELLED)  # also if it has run: the caller can't know that
+            self._worker.abandon(self._session_state)  # also if it has run: the caller can't know that
             raise
 
 
@@ -47,10 +56,11 @@ class Generation:
         return len(self._job.unread)
 
     def close(self) -> None:
+        """Stop generating, and free the slot."""
         if not self._closed:
             self._closed = True
-            if self._job.unread or not (self._job.whole or self._job.ended):
-                self._worker.abandon(self._job.lane, _CANCELLED)
+            if self._job.unread or not (self._job.complete or self._job.ended):
+                self._worker.abandon(self._job.state)
 
     __del__ = close
 
@@ -58,35 +68,32 @@ class Generation:
         return self
 
     async def __anext__(self) -> Token:
-        job = self._job
-        while not (job.unread or job.ended or self._closed):
-            waiter = asyncio.get_running_loop().create_future()
-            if self._must_wait(waiter):
-                try:
-                    await waiter
-                except asyncio.CancelledError:
-                    self.close()
-                    raise
+        try:
+            while waiter := self._waiter(asyncio.Future):
+                await waiter
+        except asyncio.CancelledError:
+            self.close()
+            raise
         return self._pop(StopAsyncIteration)
 
     def __iter__(self) -> Generation:
         return self
 
     def __next__(self) -> Token:
-        job = self._job
-        while not (job.unread or job.ended or self._closed):
-            waiter: Future[None] = Future()
-            if self._must_wait(waiter):
-                waiter.result()
+        while waiter := self._waiter(Future):
+            waiter.result()
         return self._pop(StopIteration)
 
-    def _must_wait(self, waiter: Any) -> bool:
-        """The worker adds a token and then looks for a waiter, so do the two the other way round."""
+    def _waiter(self, make_future: Callable[[], T]) -> T | None:
+        """The worker adds a token and then looks for a waiter, so this does the two in the opposite order."""
         job = self._job
-        job.waiter = waiter
+        if job.unread or job.ended or self._closed:
+            return None
+        self._worker.quota.check_process()
+        job.waiter = waiter = make_future()
         if job.paused:
-            self._worker.resume(job)
-        return not (job.unread or job.ended)
+            self._worker.post(self._worker.resume, job)
+        return None if job.unread or job.ended else waiter
 
     def _pop(self, stop: type[Exception]) -> Token:
         if self._closed:

@@ -1,4 +1,4 @@
-"""Units of work. Once submitted, a job is changed by the worker alone, except where a comment says so."""
+"""Units of work. Once submitted, a job is changed only by the worker, except where a comment says so."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ import contextlib
 from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.errors import StreamError
 from mamba3_runtime.streams.runtime import Stream
 from mamba3_runtime.streams.tensors import cut, gather
 from mamba3_runtime.text.sampling import Sampler, pick
@@ -23,50 +25,61 @@ class OverloadedError(RuntimeError):
     """The scheduler is at one of its limits. Try again later."""
 
 
+class StoppedError(StreamError):
+    """The scheduler is closed or suspended."""
+
+
 class Token(NamedTuple):
     id: int
     logprob: float | None = None  # the model's own, before temperature and filters
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their logprobs, best first
 
 
-class Lane:
-    """One session's state, which is in a slot, parked as a snapshot, or still zero, and its jobs in order."""
+class Group:
+    """The jobs of one request. Slots and prefill blocks are shared equally between groups."""
 
-    def __init__(self, *, kept: bool, parked: bytes | None = None, length: int = 0) -> None:
-        self.kept = kept  # whether it outlives its first job
-        self.stream: Stream | None = None
-        self.parked = parked
-        self.length = length
-        self.jobs: deque[Job] = deque()
-        self.refusal: str | None = None  # why it takes no more jobs; any thread may set it
-        self.closing = not kept
-        self.gone = False
+    running = 0  # how many of its jobs hold a slot
+    last_block = 0.0  # when it last ran a prefill block, or began to wait for one
+
+
+@dataclass(eq=False)
+class SessionState:
+    """A session's queued jobs and its recurrent state, which is in a slot, in host memory, or still zero."""
+
+    persistent: bool  # false for the temporary state of a call without a session
+    parked: Any = None  # the state while it is in host memory
+    length: int = 0
+    stream: Stream | None = None
+    jobs: deque[Job] = field(default_factory=deque)
+    refusal: str | None = None  # why it accepts no more jobs; any thread may set it
+    closing: bool = False  # whether to free it after its last job
+    freed: bool = False
 
 
 class Job:
-    mode: str
     sampler: Sampler | None = None
-    resets = False  # whether it starts from zero state
+    resets = closes = False  # whether it starts from zero state, and whether it ends its session
+    started = False  # whether it has changed the state
     paused = False
-    manifest: Manifest | None = None  # needed for inputs and outputs by name
 
-    def __init__(self, lane: Lane, inputs: Any, time: int, weight: int) -> None:
-        self.lane = lane
-        self.inputs = inputs
-        self.left = time  # tokens of `inputs` that have not run
-        self.size = min(time, 1)  # of those, how many run next
-        self.weight = weight  # bytes that it holds until it ends
-        self._time = time
+    def __init__(self, state: SessionState, mode: str, inputs: Any, length: int) -> None:
+        self.state, self.mode, self.inputs = state, mode, inputs
+        self.length = self.remaining = length  # tokens in `inputs`, and those that have not run
+        self.size = min(length, 1)  # how many run next
+        self.group = Group()
+        self.cost: dict[str, int] = {}  # what it holds of the quota
 
-    def piece(self) -> Any:
-        if self.size == self._time:
-            return self.inputs
-        start = self._time - self.left
-        specs = self.manifest.inputs if self.manifest else ()
-        return cut(specs, self.inputs, slice(start, start + self.size))
+    @property
+    def span(self) -> slice:
+        """The tokens that run next."""
+        start = self.length - self.remaining
+        return slice(start, start + self.size)
 
-    def absorb(self, result: Any) -> bool:
-        """Take the last piece's result, and say whether the job is done. `left` no longer counts it."""
+    def next_inputs(self) -> Any:
+        return self.inputs if self.size == self.length else self.inputs[self.span]
+
+    def advance(self, result: Any) -> bool:
+        """Record the result of `next_inputs`, and return whether the job is done."""
         raise NotImplementedError
 
     def end(self, error: BaseException | None) -> None:
@@ -76,23 +89,22 @@ class Job:
 class CallJob(Job):
     """A job with one result."""
 
-    def __init__(self, lane: Lane, mode: str, inputs: Any = None, time: int = 0, weight: int = 0) -> None:
-        super().__init__(lane, inputs, time, weight)
-        self.mode = mode
-        self.future: Future | None = None
-        self._result: Any = None
+    manifest: Manifest
+    future: Future | None = None
+    result: Any = None
 
-    def absorb(self, result: Any) -> bool:
-        if self.mode != ALL or self.size == self._time:
-            self._result = result
-        else:
-            assert self.manifest
-            span = slice(self._time - self.left - self.size, self._time - self.left)
-            self._result = gather(self.manifest.outputs, self._result, result, span, self._time)
-        return not self.left
+    def next_inputs(self) -> Any:
+        return self.inputs if self.size == self.length else cut(self.manifest.inputs, self.inputs, self.span)
+
+    def advance(self, result: Any) -> bool:
+        if self.mode == ALL and self.size < self.length:
+            result = gather(self.manifest.outputs, self.result, result, self.span, self.length)
+        self.result = result
+        self.remaining -= self.size
+        return not self.remaining
 
     def end(self, error: BaseException | None) -> None:
-        future, result, self.future, self._result = self.future, self._result, None, None
+        future, result, self.future, self.result = self.future, self.result, None, None
         assert future is not None
         with contextlib.suppress(InvalidStateError):  # cancelled
             future.set_exception(error) if error else future.set_result(result)
@@ -101,9 +113,15 @@ class CallJob(Job):
 class GenerationJob(Job):
     """Feeds a prompt, and then its own tokens without waiting for their reader."""
 
+    sampler: Sampler
+    waiter: Any = None  # a future that the reader sets up when `unread` is empty
+    complete = False  # set just before the last token appears
+    ended = False
+    error: BaseException | None = None
+
     def __init__(
         self,
-        lane: Lane,
+        state: SessionState,
         prompt: np.ndarray,
         max_tokens: int,
         sampler: Sampler,
@@ -111,45 +129,33 @@ class GenerationJob(Job):
         scorer: Scorer | None,
         echo: bool,
     ) -> None:
-        super().__init__(lane, prompt, len(prompt), prompt.nbytes)
-        self.mode = SAMPLE if scorer is None else ALL if echo else LAST
-        self.sampler = sampler
+        super().__init__(state, SAMPLE if scorer is None else ALL if echo else LAST, prompt, len(prompt))
+        self.sampler, self._tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
         self.unread: deque[Token] = deque([Token(int(prompt[0]))] if echo else [])  # the reader pops
-        self.waiter: Any = None  # a future that the reader sets up when `unread` is empty
-        self.whole = False  # set just before the last token appears
-        self.ended = False
-        self.error: BaseException | None = None
-        self._to_go = max_tokens
-        self._stop_ids = stop_ids
-        self._scorer = scorer
 
-    def absorb(self, result: Any) -> bool:
-        if self.mode == ALL:
-            assert self._scorer
-            start = self._time - self.left - self.size + 1
-            self.unread.extend(map(self._scorer.score, result, self.inputs[start : start + self.size]))
-        if self.left:
-            return False
-        if not self._to_go:
-            return True
+    def advance(self, result: Any) -> bool:
+        if self._scorer and self.mode == ALL:
+            self.unread.extend(map(self._scorer.score, result, self.inputs[1:][self.span]))
+        self.remaining -= self.size
+        if self.remaining or not self._tokens_left:
+            return not self.remaining
         if self._scorer is None:
             token = Token(result)
         else:
-            assert self.sampler
             token, self.mode = self._scorer.choose(result[-1], self.sampler), LAST
-        self._to_go -= 1
-        self.whole = not self._to_go or token.id in self._stop_ids
+        self._tokens_left -= 1
+        self.complete = not self._tokens_left or token.id in self._stop_ids
         self.unread.append(token)
         self.inputs = [token.id]
-        self.left = self.size = self._time = 1
-        return self.whole
+        self.remaining = self.length = 1
+        return self.complete
 
     def end(self, error: BaseException | None) -> None:
         self.error, self.ended = error, True
 
 
 class Scorer(NamedTuple):
-    """Turns a row of logits into a few numbers at once, so that a long prompt's logits are never all held."""
+    """Reduces each row of logits to its logprobs at once, so that a prompt's logits are never all held."""
 
     vocab_size: int
     top: int

@@ -1,64 +1,61 @@
-"""How much the scheduler has taken on. Work past a limit is refused before it is queued."""
+"""Admission control: work beyond a limit is refused before it is queued."""
 
 from __future__ import annotations
 
+import os
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from mamba3_runtime.errors import StreamError
-from mamba3_runtime.scheduling.jobs import OverloadedError
+from mamba3_runtime.scheduling.jobs import OverloadedError, StoppedError
 
-MAX_QUEUED_BYTES = 2 << 30  # of inputs and results; one call alone may pass it
+MAX_QUEUED_BYTES = 2 << 30  # of inputs and results; one call alone may exceed it
 
 
 class Quota:
-    """Work is handed over inside a `with` block, so that none can arrive after `close` has returned."""
+    """Counts `calls`, their `places` in the queue and their `nbytes`, and open `sessions`."""
 
     def __init__(self, max_queue: int, max_sessions: int) -> None:
         self.max_queue, self.max_sessions = max_queue, max_sessions
-        self.jobs = self.sessions = self._bytes = 0
-        self.closed = False
-        self._lock = threading.Lock()
+        self.used: Counter[str] = Counter()
+        self.closed = self.suspended = False
+        self.lock = threading.Lock()
+        self._pid = os.getpid()
+
+    @property
+    def forked(self) -> bool:
+        """Whether this is a child process, which has no worker thread and may have inherited held locks."""
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise StoppedError(
+                "the scheduler was made before fork(), and its thread is not in this process: "
+                "load the runtime and make the scheduler in each worker process"
+            )
 
     @contextmanager
-    def job(self, weight: int) -> Iterator[None]:
-        with self._lock:
-            self._check_open()
-            if self.jobs >= self.max_queue:
-                raise OverloadedError(f"the queue is full, with {self.jobs} calls: try again later")
-            if self.jobs and self._bytes + weight > MAX_QUEUED_BYTES:
+    def reserve(self, *, while_suspended: bool = False, **cost: int) -> Iterator[None]:
+        """Work is handed over inside this block, under the lock, so that none can arrive after closing."""
+        self.check_process()
+        used = self.used
+        with self.lock:
+            if self.closed or (self.suspended and not while_suspended):
+                raise StoppedError(f"the scheduler is {'closed' if self.closed else 'suspended'}")
+            if "places" in cost and used["places"] >= self.max_queue:
+                raise OverloadedError(f"the queue is full, with {used['calls']} calls: try again later")
+            if "nbytes" in cost and used["nbytes"] and used["nbytes"] + cost["nbytes"] > MAX_QUEUED_BYTES:
                 raise OverloadedError(
                     f"the queued calls' tensors would pass {MAX_QUEUED_BYTES >> 30} GiB: try again later"
                 )
-            yield
-            self.jobs += 1
-            self._bytes += weight
-
-    @contextmanager
-    def session(self) -> Iterator[None]:
-        with self._lock:
-            self._check_open()
-            if self.sessions >= self.max_sessions:
+            if "sessions" in cost and used["sessions"] >= self.max_sessions:
                 raise OverloadedError(
-                    f"{self.sessions} sessions are open, which is the limit: end one, or try again later"
+                    f"{used['sessions']} sessions are open, which is the limit: end one, or try again later"
                 )
             yield
-            self.sessions += 1
+            used.update(cost)
 
-    def end_job(self, weight: int) -> None:
-        with self._lock:
-            self.jobs -= 1
-            self._bytes -= weight
-
-    def end_session(self) -> None:
-        with self._lock:
-            self.sessions -= 1
-
-    def close(self) -> None:
-        with self._lock:
-            self.closed = True
-
-    def _check_open(self) -> None:
-        if self.closed:
-            raise StreamError("the scheduler is closed")
+    def release(self, **cost: int) -> None:
+        with self.lock:
+            self.used.subtract(cost)

@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 import asyncio
-import math
-from collections.abc import AsyncIterator, Iterable, Sequence
+import threading
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from mamba3_runtime.bundle import snapshot as snapshots
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.scheduling.handles import Call, Generation
-from mamba3_runtime.scheduling.jobs import ALL, LAST, SNAPSHOT, CallJob, GenerationJob, Job, Lane, Scorer
+from mamba3_runtime.scheduling.jobs import (
+    ALL,
+    LAST,
+    SNAPSHOT,
+    CallJob,
+    GenerationJob,
+    Group,
+    Job,
+    Scorer,
+    SessionState,
+)
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.worker import Worker, refusal
 from mamba3_runtime.streams.inputs import Ids, check_ids
@@ -19,8 +30,7 @@ from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.sampling import Sampler, is_whole
 
-_HOST_BYTES = 4 << 30  # for parked states, if `max_sessions` is not given
-_MAX_DEFAULT_SESSIONS = 1 << 16
+_HOST_BYTES, _MAX_DEFAULT_SESSIONS = 4 << 30, 1 << 16  # for parked states, if `max_sessions` is not given
 _CPU_BLOCK_TOKENS, _GPU_BLOCK_TOKENS = 64, 512
 
 
@@ -29,14 +39,24 @@ class Stats(NamedTuple):
     sessions: int
     slots_used: int
     parked: int  # states in host memory
-    # Since the start:
-    batches: int
+    batches: int  # this and the following are totals since the start
     tokens: int
     swaps: int  # moves to host memory
 
 
 class Scheduler:
-    """Batches the calls of any number of tasks and threads onto one runtime."""
+    """Batches the calls of any number of tasks and threads onto one runtime.
+
+    Args:
+        max_queue: How many calls, or groups of calls, may be queued or running.
+        max_sessions: How many sessions may be open. By default, the slots and 4 GiB of host memory.
+        block_tokens: How many tokens of long inputs run between two decoding steps.
+
+    Raises:
+        ValueError: From any call, for a bad argument. Like the two below, it leaves the session unchanged.
+        OverloadedError: From any call that would exceed a limit.
+        StreamError: From any call on a closed session or scheduler, or in a process forked after this.
+    """
 
     def __init__(
         self,
@@ -46,22 +66,22 @@ class Scheduler:
         max_sessions: int | None = None,
         block_tokens: int | None = None,
     ) -> None:
-        """`block_tokens` is how much of the long inputs runs between two steps of the decoding streams."""
         self.runtime = runtime
         self._manifest = runtime._bundle.manifest
         if max_sessions is None:
-            state_bytes = 4 * sum(map(math.prod, self._manifest.state.values()))
-            max_sessions = runtime.max_streams + min(_HOST_BYTES // (state_bytes or 1), _MAX_DEFAULT_SESSIONS)
+            fit = _HOST_BYTES // (self._manifest.state_bytes or 1)
+            max_sessions = runtime.max_streams + min(fit, _MAX_DEFAULT_SESSIONS)
         if block_tokens is None:
             block_tokens = _CPU_BLOCK_TOKENS if runtime.device == "cpu" else _GPU_BLOCK_TOKENS
-        self.max_queue = _check_count("max_queue", max_queue, 1)
-        self.max_sessions = _check_count("max_sessions", max_sessions, 1)
+        self.max_queue = check_count("max_queue", max_queue, 1)
+        self.max_sessions = check_count("max_sessions", max_sessions, 1)
         self._quota = Quota(max_queue, max_sessions)
-        self._worker = Worker(runtime, self._quota, _check_count("block_tokens", block_tokens, 1))
+        self._worker = Worker(runtime, self._quota, check_count("block_tokens", block_tokens, 1))
 
     @property
     def closed(self) -> bool:
-        return self._quota.closed
+        """Whether it refuses new work: after `close` or `suspend`, and in a forked process."""
+        return self._quota.closed or self._quota.suspended or self._quota.forked
 
     @property
     def healthy(self) -> bool:
@@ -69,39 +89,41 @@ class Scheduler:
         return not (self.closed or self._worker.failing)
 
     def stats(self) -> Stats:
-        quota, worker, slots = self._quota, self._worker, self._worker.slots
-        return Stats(
-            quota.jobs, quota.sessions, slots.used, slots.parked, worker.batches, worker.tokens, slots.swaps
-        )
+        """The current load, and totals since the start."""
+        used, worker, slots = self._quota.used, self._worker, self._worker.slots
+        load = used["calls"], used["sessions"], slots.used, slots.parked
+        return Stats(*load, worker.batches, worker.tokens, slots.swaps)
 
     def open(self) -> Session:
         """A new session, with zero state. It takes no slot until it is fed."""
-        return self._open(Lane(kept=True))
+        return Session(self, SessionState(persistent=True))
 
     def restore(self, snapshot: bytes) -> Session:
-        """A new session that goes on from a session's or a stream's snapshot."""
+        """A new session that continues from a snapshot. Raises `SnapshotError` for a bad one."""
         _, length = snapshots.decode(self._manifest, snapshot)
-        return self._open(Lane(kept=True, parked=bytes(snapshot), length=length))
+        return Session(self, SessionState(persistent=True, parked=bytes(snapshot), length=length))
+
+    @contextmanager
+    def group(self) -> Iterator[Group]:
+        """Reserve one place in the queue for several generations, which get one caller's share of the slots.
+
+        Pass the group to `generate` inside the block. Those calls are not refused for load, so make only a
+        bounded number at a time.
+        """
+        with self._quota.reserve(places=1):
+            group = Group()
+        try:
+            yield group
+        finally:
+            self._quota.release(places=1)
 
     def feed(self, inputs: Any, *, last_only: bool = False) -> Call:
         """`Session.feed` from zero state, which is then dropped."""
-        return self._feed(Lane(kept=False), inputs, last_only)
+        return Session(self, SessionState(persistent=False)).feed(inputs, last_only=last_only)
 
-    def generate(
-        self,
-        prompt: Ids,
-        *,
-        max_tokens: int = 256,
-        sampler: Sampler | None = None,
-        stop_ids: Iterable[int] = (),
-        logprobs: int | None = None,
-        echo: bool = False,
-    ) -> Generation:
-        """The tokens that follow `prompt`, greedily if there is no sampler, up to and with one of `stop_ids`.
-
-        With `logprobs`, each has its own and that many alternatives. `echo` then puts the prompt's first.
-        """
-        return self._generate(Lane(kept=False), prompt, max_tokens, sampler, stop_ids, logprobs, echo)
+    def generate(self, prompt: Ids, **options: Any) -> Generation:
+        """`Session.generate`, with the same options, from zero state, which is then dropped."""
+        return Session(self, SessionState(persistent=False)).generate(prompt, **options)
 
     def complete(
         self,
@@ -111,7 +133,7 @@ class Scheduler:
         sampler: Sampler | None = None,
         stop: str | Sequence[str] = (),
     ) -> AsyncIterator[str]:
-        """The text that follows `prompt`, in pieces of whole characters, up to EOS or a `stop` text."""
+        """The text that follows `prompt`, in pieces of whole characters, up to EOS or a `stop` string."""
         if (tokenizer := self.runtime.tokenizer) is None:
             raise ValueError(
                 "the bundle has no tokenizer: export it with one, or use `generate` on token ids"
@@ -121,11 +143,25 @@ class Scheduler:
         tokens = self.generate(ids, max_tokens=max_tokens, sampler=sampler, stop_ids=tokenizer.eos_ids)
         return _text(tokens, completion)
 
+    def suspend(self) -> None:
+        """Stop after the current batch, and from then on accept only `Session.snapshot`.
+
+        Unfinished calls raise `StreamError`. A session keeps its state unless its call had partly run.
+        """
+        self._quota.check_process()
+        with self._quota.lock:
+            self._quota.suspended = True
+        self._worker.post(self._worker.suspend, done := threading.Event())
+        while self._worker.thread.is_alive() and not done.wait(0.1):
+            pass
+
     def close(self, *, cancel: bool = False) -> None:
-        """Refuse new calls, finish or cancel the queued ones, and end every session. The runtime stays."""
-        self._quota.close()
-        self._worker.stop(cancel)
-        self._worker.thread.join()
+        """Refuse new calls, finish or cancel the queued ones, and end every session, but not the runtime."""
+        if not self._quota.forked:
+            with self._quota.lock:
+                self._quota.closed = True
+            self._worker.post(self._worker.stop, cancel)
+            self._worker.thread.join()
 
     def __enter__(self) -> Scheduler:
         return self
@@ -139,84 +175,45 @@ class Scheduler:
     async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
         await asyncio.to_thread(self.close, cancel=kind is not None)
 
-    def _open(self, lane: Lane) -> Session:
-        with self._quota.session():
-            self._worker.adopt(lane)
-        return Session(self, lane)
 
-    def _feed(self, lane: Lane, inputs: Any, last_only: bool, reset: bool = False) -> Call:
-        inputs, time = check_inputs(self._manifest, inputs)
-        size = size_in_bytes(self._manifest.outputs, min(time, 1) if last_only else time)
+class Session:
+    """A stream that needs a slot only while it runs. Its calls run in the order that they were made."""
+
+    _open = False
+
+    def __init__(self, scheduler: Scheduler, state: SessionState) -> None:
+        """Use `Scheduler.open`."""
+        self._manifest, self._worker, self._state = scheduler._manifest, scheduler._worker, state
+        if state.persistent:
+            with self._worker.quota.reserve(sessions=1):
+                self._worker.post(self._worker.adopt, state)
+            self._open = True
+
+    @property
+    def length(self) -> int:
+        """How many tokens the state has taken in so far."""
+        return self._state.length
+
+    @property
+    def closed(self) -> bool:
+        """Whether it was closed, or has lost its state to a cancelled or failed call."""
+        return self._state.refusal is not None
+
+    def feed(self, inputs: Any, *, last_only: bool = False, reset: bool = False, close: bool = False) -> Call:
+        """Queue `Stream.feed(inputs, last_only=last_only)`, and return a future of its outputs.
+
+        With `reset` the call starts from zero state, and with `close` the session ends once it has run.
+        """
+        inputs, length = check_inputs(self._manifest, inputs)
+        size = size_in_bytes(self._manifest.outputs, min(length, 1) if last_only else length)
         if size > MAX_RESULT_BYTES:
             raise ValueError(
                 f"the result would take {size / 2**30:.1f} GiB, and one call returns at most "
                 f"{MAX_RESULT_BYTES >> 30}: pass last_only=True, or feed the input in parts"
             )
-        weight = size + size_in_bytes(self._manifest.inputs, time)
-        job = CallJob(lane, LAST if last_only else ALL, inputs, time, weight)
-        job.resets, job.manifest = reset, self._manifest
-        return self._call(job)
-
-    def _call(self, job: CallJob) -> Call:
-        call: Call = Call(self._worker, job.lane)
-        job.future = call
-        self._submit(job)
-        return call
-
-    def _generate(
-        self,
-        lane: Lane,
-        prompt: Ids,
-        max_tokens: int,
-        sampler: Sampler | None,
-        stop_ids: Iterable[int],
-        logprobs: int | None,
-        echo: bool = False,
-    ) -> Generation:
-        if self._manifest.kind != LANGUAGE_MODEL:
-            raise ValueError("only a language model can generate: use `feed`")
-        ids, time = check_inputs(self._manifest, prompt)
-        if not time:
-            raise ValueError("the prompt is empty: give at least one token to go on from")
-        if not isinstance(sampler, Sampler | None):
-            raise ValueError(f"sampler must be a Sampler, not {type(sampler).__name__}")
-        if echo and logprobs is None:
-            raise ValueError("echo gives the prompt's logprobs, so it needs `logprobs`")
-        _check_count("max_tokens", max_tokens, 0)
-        vocab_size = self.runtime.vocab_size
-        scorer = None if logprobs is None else Scorer(vocab_size, _check_count("logprobs", logprobs, 0))
-        stops = frozenset(map(int, check_ids(list(stop_ids), vocab_size)))
-        job = GenerationJob(lane, ids, max_tokens, sampler or Sampler(0), stops, scorer, echo)
-        self._submit(job)
-        return Generation(self._worker, job)
-
-    def _submit(self, job: Job) -> None:
-        if job.lane.refusal:
-            raise refusal(job.lane.refusal)
-        with self._quota.job(job.weight):
-            self._worker.submit(job)
-
-
-class Session:
-    """A stream that needs a slot only while it runs. Its calls run in the order that they were made."""
-
-    def __init__(self, scheduler: Scheduler, lane: Lane) -> None:
-        """Use `Scheduler.open`."""
-        self._scheduler, self._lane = scheduler, lane
-
-    @property
-    def length(self) -> int:
-        """How many tokens the state has taken in so far."""
-        return self._lane.length
-
-    @property
-    def closed(self) -> bool:
-        """Whether it was closed, or has lost its state to a cancelled or failed call."""
-        return self._lane.refusal is not None
-
-    def feed(self, inputs: Any, *, last_only: bool = False, reset: bool = False) -> Call:
-        """Queue what `Stream.feed` does, from zero state with `reset`."""
-        return self._scheduler._feed(self._lane, inputs, last_only, reset)
+        job = CallJob(self._state, LAST if last_only else ALL, inputs, length)
+        job.resets, job.closes, job.manifest = reset, close, self._manifest
+        return self._call(job, size + size_in_bytes(self._manifest.inputs, length))
 
     def generate(
         self,
@@ -226,18 +223,47 @@ class Session:
         sampler: Sampler | None = None,
         stop_ids: Iterable[int] = (),
         logprobs: int | None = None,
+        echo: bool = False,
+        group: Group | None = None,
     ) -> Generation:
-        """`Scheduler.generate` from this state. The last token is not fed: start the next call with it."""
-        return self._scheduler._generate(self._lane, prompt, max_tokens, sampler, stop_ids, logprobs)
+        """Return the tokens that follow `prompt`. The last one is not fed: start the next call with it.
+
+        Args:
+            sampler: How to choose tokens. Without one, the likeliest is chosen.
+            stop_ids: Tokens that end the generation, and are its last.
+            logprobs: Give each token its logprob, and this many alternatives.
+            echo: Give the prompt's tokens and logprobs first. It needs `logprobs`.
+            group: From `Scheduler.group`.
+        """
+        if self._manifest.kind != LANGUAGE_MODEL:
+            raise ValueError("only a language model can generate: use `feed`")
+        ids, length = check_inputs(self._manifest, prompt)
+        if not length:
+            raise ValueError("the prompt is empty: give at least one token to go on from")
+        if not isinstance(sampler, Sampler | None):
+            raise ValueError(f"sampler must be a Sampler, not {type(sampler).__name__}")
+        if not isinstance(group, Group | None):
+            raise ValueError("group must come from `with scheduler.group() as group`")
+        if echo and logprobs is None:
+            raise ValueError("echo gives the prompt's logprobs, so it needs `logprobs`")
+        check_count("max_tokens", max_tokens, 0)
+        vocab_size = self._manifest.vocab_size or 0
+        scorer = None if logprobs is None else Scorer(vocab_size, check_count("logprobs", logprobs, 0))
+        stops = frozenset(map(int, check_ids(list(stop_ids), vocab_size)))
+        job = GenerationJob(self._state, ids, max_tokens, sampler or Sampler(0), stops, scorer, echo)
+        job.group = group or job.group
+        self._submit(job, **{} if group else {"places": 1, "nbytes": ids.nbytes})
+        return Generation(self._worker, job)
 
     def snapshot(self) -> Call[bytes]:
-        """The state after the calls made so far, for `Scheduler.restore` or `Runtime.restore`."""
-        return self._scheduler._call(CallJob(self._lane, SNAPSHOT))
+        """A future of the state after the calls made so far, for `Scheduler.restore` or `Runtime.restore`."""
+        return self._call(CallJob(self._state, SNAPSHOT, None, 0), 0)
 
     def close(self) -> None:
         """Free the state once the calls made so far have run."""
-        if not self.closed:
-            self._scheduler._worker.close(self._lane)
+        if self._open and not self.closed:
+            self._state.refusal = "is closed"
+            self._worker.post(self._worker.close, self._state)
 
     __del__ = close
 
@@ -250,19 +276,30 @@ class Session:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _call(self, job: CallJob, nbytes: int) -> Call:
+        call: Call = Call(self._worker, self._state)
+        job.future = call
+        self._submit(job, places=1, nbytes=nbytes)
+        return call
+
+    def _submit(self, job: Job, **cost: int) -> None:
+        if self.closed:
+            raise refusal(self._state)
+        job.cost = {"calls": 1, **cost}
+        with self._worker.quota.reserve(while_suspended=job.mode == SNAPSHOT, **job.cost):
+            self._worker.post(self._worker.submit, job)
+
 
 async def _text(tokens: Generation, completion: Completion) -> AsyncIterator[str]:
-    try:
+    with closing(tokens):
         async for token in tokens:
             if text := completion.push(token.id):
                 yield text
             if completion.finish_reason:
                 break
-    finally:
-        tokens.close()
 
 
-def _check_count(name: str, value: int, least: int) -> int:
+def check_count(name: str, value: int, least: int) -> int:
     if not is_whole(value) or value < least:
         raise ValueError(f"{name} must be a whole number, at least {least}, not {value!r}")
     return value

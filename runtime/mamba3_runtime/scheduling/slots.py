@@ -1,78 +1,83 @@
-"""Which lanes hold the runtime's slots. The others wait in host memory, as snapshots."""
+"""Assigns the runtime's slots to sessions, and swaps the least recently used ones out to host memory."""
 
 from __future__ import annotations
 
+import contextlib
 from collections import OrderedDict
 from collections.abc import Callable
 
 from mamba3_runtime.errors import PoolFullError
-from mamba3_runtime.scheduling.jobs import Lane, OverloadedError
+from mamba3_runtime.scheduling.jobs import OverloadedError, SessionState
 from mamba3_runtime.streams.runtime import Runtime
 
 
 class Slots:
-    def __init__(self, runtime: Runtime, max_parked: int, lose: Callable[[Lane, Exception], None]) -> None:
-        self._runtime = runtime
-        self._max_parked = max_parked
-        self._lose = lose
-        self._idle: OrderedDict[Lane, None] = OrderedDict()  # least recently used first
-        self.used = 0
-        self.parked = 0
-        self.swaps = 0
-
-    def adopt(self, lane: Lane) -> None:
-        """Count a lane that was made from a snapshot."""
-        self.parked += 1
+    def __init__(
+        self, runtime: Runtime, max_temporary: int, lose: Callable[[SessionState, Exception], None]
+    ) -> None:
+        self._runtime, self._max_temporary, self._lose = runtime, max_temporary, lose
+        self._idle: OrderedDict[SessionState, None] = OrderedDict()  # least recently used first
+        self._temporary = 0  # parked states of calls without a session
+        self.used = self.parked = self.swaps = 0
 
     @property
     def exhausted(self) -> bool:
         return self.used == self._runtime.max_streams and not self._idle
 
-    def acquire(self, lane: Lane) -> bool:
-        """Give the lane a slot that is its own until `rest`, unless every slot is at work."""
-        self._idle.pop(lane, None)
-        while lane.stream is None:
-            if self.used < self._runtime.max_streams and self._fill(lane):
-                break
+    def can_preempt(self, state: SessionState) -> bool:
+        """Half of the room for temporary states is left to generations whose readers are slow."""
+        return state.persistent or 2 * self._temporary < self._max_temporary
+
+    def acquire(self, state: SessionState, reset: bool) -> bool:
+        """Reserve a slot for the state until `mark_idle`. If all are busy, change nothing and give False."""
+        self._idle.pop(state, None)
+        if reset and state.stream is not None:
+            state.stream.reset()
+        while state.stream is None and not self._swap_in(state, reset):
             if not self._idle:
                 return False
-            self._park(next(iter(self._idle)))
+            victim = next(iter(self._idle))
+            if victim.persistent or self._temporary < self._max_temporary:
+                self.park(victim)
+            else:
+                message = "the generation was not being read, and its memory was needed"
+                self._lose(victim, OverloadedError(message))
+        state.length = 0 if reset else state.length
         return True
 
-    def rest(self, lane: Lane) -> None:
-        """The lane's slot may be taken, after those that have been idle for longer."""
-        if lane.stream is not None:
-            self._idle[lane] = None
-            self._idle.move_to_end(lane)
+    def mark_idle(self, state: SessionState) -> None:
+        if state.stream is not None:
+            self._idle[state] = None
+            self._idle.move_to_end(state)
 
-    def release(self, lane: Lane) -> None:
-        self._idle.pop(lane, None)
-        if lane.stream is not None:
-            lane.stream.close()
-            self.used -= 1
-        self.parked -= lane.parked is not None
-        lane.stream = lane.parked = None
-
-    def _fill(self, lane: Lane) -> bool:
+    def park(self, state: SessionState) -> None:
+        assert state.stream is not None
         try:
-            stream = self._runtime.open() if lane.parked is None else self._runtime.restore(lane.parked)
-        except PoolFullError:  # the runtime has other users
-            return False
-        self.release(lane)
-        lane.stream = stream
-        self.used += 1
-        return True
-
-    def _park(self, lane: Lane) -> None:
-        assert lane.stream is not None
-        try:
-            if not lane.kept and self.parked >= self._max_parked:
-                raise OverloadedError("the generation was not being read, and its memory was needed")
-            snapshot = lane.stream.snapshot()
+            parked = state.stream.snapshot()
         except Exception as error:
-            self._lose(lane, error)
-        else:
-            self.release(lane)
-            lane.parked = snapshot
-            self.parked += 1
-            self.swaps += 1
+            return self._lose(state, error)
+        self.release(state)
+        state.parked = parked
+        self.parked += 1
+        self._temporary += not state.persistent
+        self.swaps += 1
+
+    def release(self, state: SessionState) -> None:
+        self._idle.pop(state, None)
+        if state.stream is not None:
+            state.stream.close()
+            self.used -= 1
+        if state.parked is not None:
+            self.parked -= 1
+            self._temporary -= not state.persistent
+        state.stream = state.parked = None
+
+    def _swap_in(self, state: SessionState, reset: bool) -> bool:
+        runtime = self._runtime
+        if self.used < runtime.max_streams:
+            with contextlib.suppress(PoolFullError):  # the runtime has other users
+                stream = runtime.open() if reset or state.parked is None else runtime.restore(state.parked)
+                self.release(state)
+                state.stream = stream
+                self.used += 1
+        return state.stream is not None

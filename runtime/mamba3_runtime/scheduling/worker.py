@@ -1,7 +1,7 @@
-"""The one thread that calls the runtime. Other threads only leave it messages.
+"""The one thread that calls the runtime. Other threads only post messages to it.
 
-A round reads the messages, gives slots to waiting lanes in order of arrival, runs every job that needs one
-step, and then one block of the longer inputs. Only a lane's first job ever runs, which keeps its order.
+Each round reads the messages, gives slots to waiting jobs, runs one decoding step, and then one prefill block
+of the longer inputs. Only a session's first job ever runs, which keeps its calls in order.
 """
 
 from __future__ import annotations
@@ -19,33 +19,42 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mamba3_runtime.errors import NonFiniteError, StreamError
-from mamba3_runtime.scheduling.jobs import ALL, LAST, SAMPLE, SNAPSHOT, GenerationJob, Job, Lane
+from mamba3_runtime.scheduling.jobs import (
+    ALL,
+    LAST,
+    SAMPLE,
+    SNAPSHOT,
+    GenerationJob,
+    Job,
+    SessionState,
+    StoppedError,
+)
+from mamba3_runtime.scheduling.policy import FairQueue
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.slots import Slots
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import size_in_bytes
 
-MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind waits, and may lose its slot
+MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind pauses, and may lose its slot
 _BLOCK_RESULT_BYTES = 32 << 20
-_SWAP_SECONDS = 0.005  # a round stops filling slots after this long, as others are waiting for a step
-_QUIET_SECONDS = 1.0  # with no single step for this long, nobody is there to be stalled
-_QUIET_BLOCKS = 8
+_SWAP_SECONDS = 0.005  # a round stops filling slots after this long, since running jobs are waiting
+_TURN_SPACING = 20  # in swap-out times, so that taking turns (out and in) costs about a tenth of the time
+_QUIET_SECONDS, _QUIET_BLOCKS = 1.0, 8  # with no decoding for this long, blocks are this many times larger
 _FAILURES, _FAILING_SECONDS = 3, 60.0  # so many in a row, the last so recent, mean a broken back end
 _log = logging.getLogger("mamba3_runtime")
 
 
 class Worker:
     def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int) -> None:
-        self._runtime, self._quota, self._block_tokens = runtime, quota, block_tokens
+        self._runtime, self.quota, self._block_tokens = runtime, quota, block_tokens
         manifest = runtime._bundle.manifest
         self._can_cut = not manifest.whole_calls
-        # Of a block's budget, what a token costs if its outputs are wanted.
+        # What a token takes of a block's budget if its outputs are wanted.
         self._output_cost = math.ceil(block_tokens * size_in_bytes(manifest.outputs, 1) / _BLOCK_RESULT_BYTES)
-        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # the one queue that __del__ may use
-        self._lanes: set[Lane] = set()
-        self._waiting: dict[Lane, None] = {}
-        self._running: dict[Job, None] = {}
-        self._news: list[GenerationJob] = []  # their readers have yet to be woken
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # reentrant, so __del__ may use it
+        self._states: set[SessionState] = set()
+        self._queue = FairQueue()
+        self._to_wake: list[GenerationJob] = []
         self._last_step = -math.inf
         self._failures, self._last_failure = 0, -math.inf
         self._stopping = False
@@ -55,274 +64,275 @@ class Worker:
         runtime._backend.on_launch = self._on_launch
         self.thread.start()
 
-    # For any thread.
+    # Any thread may call these.
 
     @property
     def failing(self) -> bool:
-        """As after most CUDA errors, which last until the process ends."""
+        """Whether the back end keeps failing, as after most CUDA errors."""
         return self._failures >= _FAILURES and time.monotonic() - self._last_failure < _FAILING_SECONDS
 
-    def adopt(self, lane: Lane) -> None:
-        self._inbox.put(partial(self._adopt, lane))
+    def post(self, message: Callable[..., None], *arguments: Any) -> None:
+        """Have the worker call `message` between two batches."""
+        self._inbox.put(partial(message, *arguments))
+
+    def abandon(self, state: SessionState) -> None:
+        state.refusal = "had a call cancelled, so there is no telling how much it took in"
+        self.post(self._lose, state, refusal(state))
+
+    # Other threads reach these through `post`.
+
+    def adopt(self, state: SessionState) -> None:
+        self._states.add(state)
+        self.slots.parked += state.parked is not None
 
     def submit(self, job: Job) -> None:
-        self._inbox.put(partial(self._submit, job))
+        state = job.state
+        if state.freed:
+            return self._end(job, refusal(state))
+        self._states.add(state)
+        state.jobs.append(job)
+        if len(state.jobs) == 1:
+            self._queue.add(job)
+            self.slots.mark_idle(state)
+        else:
+            self.resume(state.jobs[0])
 
     def resume(self, job: Job) -> None:
-        self._inbox.put(partial(self._resume, job))
+        if job.paused and not job.state.freed:
+            job.paused = False
+            self._queue.add(job)
 
-    def close(self, lane: Lane) -> None:
-        """End the lane after the jobs that it has."""
-        lane.refusal = lane.refusal or "is closed"
-        self._inbox.put(partial(self._close, lane))
+    def close(self, state: SessionState) -> None:
+        """Free the state after the jobs that it has."""
+        state.refusal, state.closing = state.refusal or "is closed", True
+        if not state.jobs:
+            self._free(state)
 
-    def abandon(self, lane: Lane, reason: str) -> None:
-        """End the lane now."""
-        lane.refusal = reason
-        self._inbox.put(partial(self._lose, lane, refusal(reason)))
+    def suspend(self, done: threading.Event) -> None:
+        for state in [state for state in self._states if state.jobs]:
+            if state.jobs[0].started:
+                self._lose(
+                    state, StoppedError("the scheduler stopped during this call, so its state is lost")
+                )
+                continue
+            while state.jobs:
+                self._finish(state, StoppedError("the scheduler stopped before this call began"))
+        self._wake_readers()
+        done.set()
 
     def stop(self, cancel: bool) -> None:
-        self._inbox.put(partial(self._stop, cancel))
-
-    # For the worker's own.
+        self._stopping = True
+        for state in list(self._states):
+            if cancel:
+                self._lose(state, StoppedError("the scheduler is closed"))
+            elif state.jobs:
+                self.resume(state.jobs[0])
 
     def _main(self) -> None:
         try:
-            while self._running or self._waiting or not self._stopping:
+            while self._queue.running or self._queue.waiting or not self._stopping:
                 self._read_inbox()
                 self._admit()
                 self._round()
         except BaseException:
             _log.exception("the scheduler has failed")
         finally:
-            self._quota.close()
-            self._stop(cancel=True)
+            with self.quota.lock:
+                self.quota.closed = True
             while not self._inbox.empty():
                 self._inbox.get()()
-            self._stop(cancel=True)
+            self.stop(cancel=True)
             self._wake_readers()
 
     def _read_inbox(self) -> None:
-        if not self._running:
+        if not self._queue.running:
             self._wake_readers()
-            if not self._waiting:
+            if not self._queue.waiting:
                 self._inbox.get()()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
-    def _adopt(self, lane: Lane) -> None:
-        self._lanes.add(lane)
-        if lane.parked is not None:
-            self.slots.adopt(lane)
-
-    def _submit(self, job: Job) -> None:
-        lane = job.lane
-        if lane.gone:
-            return self._end(job, refusal(lane.refusal))
-        self._lanes.add(lane)
-        lane.jobs.append(job)
-        if len(lane.jobs) == 1:
-            self._waiting[lane] = None
-            self.slots.rest(lane)
-        else:
-            self._resume(lane.jobs[0])
-
-    def _resume(self, job: Job) -> None:
-        if job.paused and not job.lane.gone:
-            job.paused = False
-            self._waiting[job.lane] = None
-
-    def _close(self, lane: Lane) -> None:
-        lane.closing = True
-        if not lane.jobs:
-            self._drop(lane)
-
-    def _stop(self, cancel: bool) -> None:
-        self._stopping = True
-        for lane in list(self._lanes):
-            if cancel:
-                self._lose(lane, StreamError("the scheduler is closed"))
-            elif lane.jobs:
-                self._resume(lane.jobs[0])
-
     def _admit(self) -> None:
-        if not self._waiting or self.slots.exhausted:
-            return
-        deadline = time.monotonic() + _SWAP_SECONDS
-        while self._waiting and time.monotonic() < deadline:
-            lane = next(iter(self._waiting))
-            job = lane.jobs[0]
-            if job.resets:
-                self.slots.release(lane)
-                lane.length = 0
-            if lane.stream is None:
-                self._wake_readers()
+        queue, deadline = self._queue, time.monotonic() + _SWAP_SECONDS
+        while queue.waiting and time.monotonic() < deadline:
+            job = queue.next_waiting()
             try:
-                if job.mode == SNAPSHOT and lane.parked is not None:
-                    job.absorb(lane.parked)
-                elif not self.slots.acquire(lane):
+                if not (self._start(job) or (self._preempt_for(job) and self._start(job))):
                     break
-                elif job.mode == SNAPSHOT and lane.stream:
-                    job.absorb(lane.stream.snapshot())
             except Exception as error:
-                self._fail([lane], error)
-                continue
-            del self._waiting[lane]
-            self._running[job] = None
-            if job.mode == SNAPSHOT:
-                self._finish(job)
+                self._fail([job], error)
         else:
             return
-        if not self._running:  # other users of the runtime hold every slot, and won't say when they let go
+        if not queue.running:  # other users of the runtime hold every slot, and won't say when they let go
             with contextlib.suppress(Empty):
                 self._inbox.get(timeout=0.01)()
 
-    def _round(self) -> None:
-        short = [job for job in self._running if job.left <= 1]
-        long = [job for job in self._running if job.left > 1] if len(short) < len(self._running) else []
-        if short:
-            self._run(short)
-            self._last_step = time.monotonic()
-        if long:
-            self._wake_readers()
-            self._run(self._share_block(long))
+    def _start(self, job: Job) -> bool:
+        state = job.state
+        if state.stream is None and not self.slots.exhausted:
+            self._wake_readers()  # before a copy that may be slow
+        reads_parked = job.mode == SNAPSHOT and state.parked is not None
+        if not (reads_parked or self.slots.acquire(state, job.resets and not job.started)):
+            return False
+        job.started |= job.resets
+        self._queue.start(job)
+        if job.mode == SNAPSHOT:
+            job.advance(state.stream.snapshot() if state.stream else state.parked)
+            self._finish(state)
+        return True
 
-    def _share_block(self, jobs: list[Job]) -> list[Job]:
+    def _preempt_for(self, job: Job) -> bool:
+        victim = self._queue.victim(job.group)
+        if victim is None or not self.slots.can_preempt(victim.state):
+            return False
+        self._wake_readers()
+        self._queue.remove(victim)
+        self._queue.add(victim)
+        start = time.monotonic()
+        self.slots.park(victim.state)
+        self._queue.next_turn = start + _TURN_SPACING * (time.monotonic() - start)
+        return True
+
+    def _round(self) -> None:
+        steps = [job for job in self._queue.running if job.remaining <= 1]
+        prefilling = len(steps) < len(self._queue.running)
+        if steps:
+            self._run(steps)
+            self._last_step = time.monotonic()
+        if prefilling:
+            self._wake_readers()
+            self._run(self._fill_block())
+
+    def _fill_block(self) -> list[Job]:
         quiet = time.monotonic() - self._last_step > _QUIET_SECONDS
         budget, chosen = self._block_tokens * (_QUIET_BLOCKS if quiet else 1), []
-        for job in jobs:
+        for job in self._queue.prefill_order():
             cost = self._output_cost if job.mode == ALL else 1
-            job.size = min(job.left, math.ceil(budget / cost)) if self._can_cut else job.left
-            self._running[job] = self._running.pop(job)  # to the back: long inputs take turns
+            job.size = min(job.remaining, math.ceil(budget / cost)) if self._can_cut else job.remaining
             chosen.append(job)
             if (budget := budget - job.size * cost) <= 0:
                 break
         return chosen
 
     def _run(self, jobs: list[Job]) -> None:
-        groups = defaultdict(list)
+        by_mode = defaultdict(list)
         for job in jobs:
-            groups[job.mode].append(job)
-        for mode, group in groups.items():
-            self._run_batch(mode, group)
+            by_mode[job.mode].append(job)
+        for mode, batch in by_mode.items():
+            self._run_batch(mode, batch)
 
     def _run_batch(self, mode: str, jobs: list[Job]) -> None:
         try:
-            results = self._call(mode, jobs)
+            results = self._call_runtime(mode, jobs)
         except NonFiniteError as error:
             results = error.results
         except Exception as error:
-            if isinstance(error, ValueError) and len(jobs) > 1:  # refused whole, for the sake of one
+            if isinstance(error, ValueError) and len(jobs) > 1:  # one bad input had the whole batch refused
                 for job in jobs:
                     self._run_batch(mode, [job])
                 return
-            return self._fail([job.lane for job in jobs], error)
+            return self._fail(jobs, error)
         self._failures = 0
         self._wake_readers()
         self.batches += 1
         for job in jobs:
-            lane, size = job.lane, job.size
-            if (result := results.get(lane.stream)) is None:
-                self._lose(lane, NonFiniteError("the model gave NaN or infinity, so the state is lost"))
+            state = job.state
+            if (result := results.get(state.stream)) is None:
+                self._lose(state, NonFiniteError("the model gave NaN or infinity, so the state is lost"))
                 continue
-            job.left -= size
-            lane.length += size
-            self.tokens += size
-            if job.absorb(result):
-                self._finish(job)
+            state.length += job.size
+            self.tokens += job.size
+            if job.advance(result):
+                self._finish(state)
                 continue
-            job.size = 1
+            job.size, job.started = 1, True
             if type(job) is GenerationJob:
-                self._news.append(job)
-                # Its reader may be waiting for a call that is queued behind it.
-                if len(job.unread) >= MAX_UNREAD and len(lane.jobs) == 1 and not self._stopping:
+                self._to_wake.append(job)
+                # With a call queued behind it, the reader may be waiting for that call instead of reading.
+                if len(job.unread) >= MAX_UNREAD and len(state.jobs) == 1 and not self._stopping:
                     self._pause(job)
 
-    def _call(self, mode: str, jobs: list[Job]) -> dict[Any, Any]:
-        inputs: dict[Any, Any] = {job.lane.stream: job.piece() for job in jobs}
+    def _call_runtime(self, mode: str, jobs: list[Job]) -> dict[Any, Any]:
+        inputs: dict[Any, Any] = {job.state.stream: job.next_inputs() for job in jobs}
         if mode != SAMPLE or self._runtime.device == "cpu":
             self._wake_readers()
         if mode != SAMPLE:
             return self._runtime.feed(inputs, last_only=True) if mode == LAST else self._runtime.feed(inputs)
         # Only a prompt's last piece may use up a random number, or a seed's text would depend on the cuts.
-        samplers: dict[Any, Any] = {job.lane.stream: job.sampler for job in jobs if job.size == job.left}
+        samplers: dict[Any, Any] = {
+            job.state.stream: job.sampler for job in jobs if job.size == job.remaining
+        }
         return self._runtime.sample(inputs, samplers)
 
     def _pause(self, job: GenerationJob) -> None:
         job.paused = True
-        del self._running[job]
-        self.slots.rest(job.lane)
+        self._queue.remove(job)
+        self.slots.mark_idle(job.state)
         if not job.unread:  # the reader caught up before it could see `paused`
-            self._resume(job)
+            self.resume(job)
 
-    def _finish(self, job: Job) -> None:
-        lane = job.lane
-        del self._running[job]
-        lane.jobs.popleft()
-        self.slots.rest(lane)
-        if lane.jobs:
-            self._waiting[lane] = None
-        elif lane.closing:
-            self._drop(lane)
-        self._end(job, None)
+    def _finish(self, state: SessionState, error: Exception | None = None) -> None:
+        """End the session's first job, and queue its next."""
+        job = state.jobs.popleft()
+        self._queue.remove(job)
+        self.slots.mark_idle(state)
+        if state.jobs:
+            self._queue.add(state.jobs[0])
+        if state.closing or not state.persistent or (job.closes and not error):
+            self.close(state)
+        self._end(job, error)
 
-    def _fail(self, lanes: list[Lane], error: Exception) -> None:
+    def _fail(self, jobs: list[Job], error: Exception) -> None:
         broken = not isinstance(error, ValueError)
         _log.error("the runtime has failed: %s", error, exc_info=broken)
         if broken:
             self._failures, self._last_failure = self._failures + 1, time.monotonic()
-        for lane in lanes:
-            self._lose(lane, error)
+        for job in jobs:
+            self._lose(job.state, error)
 
-    def _lose(self, lane: Lane, error: Exception) -> None:
-        lane.refusal = lane.refusal or f"has lost its state ({error})"
-        self._waiting.pop(lane, None)
-        self._drop(lane)
-        while lane.jobs:
-            job = lane.jobs.popleft()
-            self._running.pop(job, None)
-            self._end(job, error)
-            error = refusal(lane.refusal)
+    def _lose(self, state: SessionState, error: Exception) -> None:
+        state.refusal = state.refusal or f"has lost its state ({error})"
+        self._free(state)
+        while state.jobs:
+            self._finish(state, error)
+            error = refusal(state)
 
-    def _drop(self, lane: Lane) -> None:
-        if not lane.gone:
-            lane.gone = True
-            self._lanes.discard(lane)
-            self.slots.release(lane)
-            if lane.kept:
-                self._quota.end_session()
+    def _free(self, state: SessionState) -> None:
+        if not state.freed:
+            state.freed = True
+            self._states.discard(state)
+            self.slots.release(state)
+            self.quota.release(sessions=int(state.persistent))
 
     def _end(self, job: Job, error: Exception | None) -> None:
-        self._quota.end_job(job.weight)  # first, so that the caller's next job finds room
+        self.quota.release(**job.cost)  # first, so that the caller's next job finds room
         job.end(error)
         if type(job) is GenerationJob:
-            self._news.append(job)
+            self._to_wake.append(job)
 
     def _on_launch(self) -> None:
-        """Woken any sooner, readers would hold the GIL while the GPU stands waiting for its next step."""
         if threading.current_thread() is self.thread:
             self._wake_readers()
 
     def _wake_readers(self) -> None:
+        """On a GPU this follows the next launch, or readers would hold the GIL while the GPU is idle."""
         by_loop = defaultdict(list)
-        for job in self._news:
-            if (waiter := job.waiter) is None or waiter.done():
-                continue
-            if isinstance(waiter, asyncio.Future):
+        for job in self._to_wake:
+            if isinstance(waiter := job.waiter, asyncio.Future) and not waiter.done():
                 by_loop[waiter.get_loop()].append(waiter)
-            else:
-                waiter.set_result(None)
-        self._news.clear()
+            elif waiter is not None:
+                _wake([waiter])
+        self._to_wake.clear()
         for loop, waiters in by_loop.items():
             with contextlib.suppress(RuntimeError):  # the loop is closed
                 loop.call_soon_threadsafe(_wake, waiters)
 
 
-def _wake(waiters: list[asyncio.Future]) -> None:
+def _wake(waiters: list[Any]) -> None:
     for waiter in waiters:
         if not waiter.done():
             waiter.set_result(None)
 
 
-def refusal(reason: str | None) -> StreamError:
-    return StreamError(f"the session {reason}: open a new one")
+def refusal(state: SessionState) -> StreamError:
+    return StreamError(f"the session {state.refusal}: open a new one")

@@ -1,4 +1,4 @@
-"""The routes, put together."""
+"""The ASGI application: the routes of both protocols, health checks and metrics."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from starlette.exceptions import HTTPException
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server.admission import LIVE, READY, Admission
 from mamba3_runtime.server.completions import OpenAI
-from mamba3_runtime.server.gate import LIVE, READY, Gate
 from mamba3_runtime.server.kserve import KServe
 from mamba3_runtime.server.metrics import Metrics
-from mamba3_runtime.server.protocol import Limits, refuse, respond_health
+from mamba3_runtime.server.protocol import Limits, error_response, respond_health
+from mamba3_runtime.server.resources import Budget
 from mamba3_runtime.server.sequences import Sequences
 from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 
@@ -27,12 +28,17 @@ def create_app(
     limits: Limits | None = None,
     tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
 ) -> FastAPI:
-    """An app that serves the scheduler's model as `name`. It needs no lifespan, so it can be mounted."""
+    """An app that serves the scheduler's model as `name`. It needs no lifespan, so it can be mounted.
+
+    Clients must send `api_key`, if there is one, as a bearer token. `tokenizer` replaces the bundle's.
+    Raises ValueError for a name or key that HTTP can't carry, and for a tokenizer that is too large.
+    """
     check_settings(name, api_key)
     limits = limits or Limits()
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     sequences = app.state.sequences = Sequences(scheduler, limits.idle_seconds)
-    prometheus = Metrics(scheduler)
+    budget = Budget(limits.memory_bytes)
+    prometheus = Metrics(scheduler, budget)
     language = scheduler._manifest.kind == LANGUAGE_MODEL
     hint = ": try /v1/completions or" if language else ", and this is not a language model: try"
 
@@ -50,7 +56,7 @@ def create_app(
     async def http_error(request: Request, error: Exception) -> Response:
         if "endpoint" not in request.scope or request.scope["endpoint"] is app:
             error = HTTPException(404, f"there is no such route{hint} /v2/models/NAME/infer")
-        return refuse(request.scope, error)
+        return error_response(request.scope, error)
 
     KServe(scheduler, name, limits, sequences).add_routes(app)
     if language:
@@ -60,7 +66,7 @@ def create_app(
         for path in paths:
             app.add_route(path, route)
     app.add_exception_handler(HTTPException, http_error)
-    app.add_middleware(Gate, scheduler=scheduler, limits=limits, api_key=api_key, metrics=prometheus)
+    app.add_middleware(Admission, scheduler, limits, api_key, budget, prometheus)
     return app
 
 

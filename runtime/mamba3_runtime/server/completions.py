@@ -1,106 +1,38 @@
-"""OpenAI's models and completions, and the tokenizer routes that lm-evaluation-harness looks for."""
+"""OpenAI's models and completions routes, and the tokenizer routes that lm-evaluation-harness uses."""
 
 from __future__ import annotations
 
-import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable
-from typing import Annotated, Any, TypeVar
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 
-from mamba3_runtime.scheduling import Generation, Scheduler
-from mamba3_runtime.server.choices import Choice, Numerals
+from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.scheduling.worker import MAX_UNREAD
+from mamba3_runtime.server.choices import Choices, Numerals, Prompt, read_prompt
+from mamba3_runtime.server.openai_schema import (
+    MAX_CHOICES,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeRequest,
+)
 from mamba3_runtime.server.protocol import (
     MAX_JSON_VALUES,
     Limits,
     check_model,
-    cleanup,
-    describe,
-    dumps,
+    describe_error,
     parse,
     respond,
 )
 from mamba3_runtime.streams.inputs import check_ids
-from mamba3_runtime.text.generation import Completion
-from mamba3_runtime.text.sampling import Sampler
-from mamba3_runtime.text.tokenizer import Tokenizer
+from mamba3_runtime.text.tokenizer import Tokenizer, TooManyTokensError
 
-MAX_CHOICES = 1024
-MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-_THREAD_BYTES = 1 << 14  # a larger request is tokenized away from the event loop
-T = TypeVar("T")
-
-
-class _StreamOptions(BaseModel):
-    include_usage: bool = False
-
-
-class CompletionRequest(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-    model: str | None = None
-    prompt: Any
-    max_tokens: Annotated[int, Field(ge=0)] = 16
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: Annotated[int, Field(ge=-1)] = 0  # not OpenAI's; other servers' clients send -1 for all
-    seed: int | None = None
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
-    stop: Any = ()
-    echo: bool = False
-    logprobs: Annotated[int, Field(ge=0, le=20)] | None = None
-    stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
-    user: str | None = None
-    # Clients send these at their defaults. Ignoring another value would be silently wrong.
-    best_of: int = 1
-    frequency_penalty: float = 0
-    presence_penalty: float = 0
-    logit_bias: dict = {}
-    suffix: str = ""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_default(cls, record: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in record.items() if value is not None}
-
-    @field_validator("best_of", "frequency_penalty", "presence_penalty", "logit_bias", "suffix")
-    @classmethod
-    def _check_unused(cls, value: Any, info: ValidationInfo) -> Any:
-        if value not in (1, info.data.get("n")) if info.field_name == "best_of" else value:
-            raise ValueError("this server does not support it, so leave it out")
-        return value
-
-    @field_validator("prompt")
-    @classmethod
-    def _list_prompts(cls, prompt: Any) -> list[str | list[int]]:
-        prompts = prompt if type(prompt) is list and prompt and type(prompt[0]) is not int else [prompt]
-        if all(type(one) is str or (type(one) is list and set(map(type, one)) <= {int}) for one in prompts):
-            return prompts
-        raise ValueError("must be a string, a list of token ids, or a list of either")
-
-    @field_validator("stop")
-    @classmethod
-    def _list_stops(cls, stop: Any) -> list[str]:
-        stops = stop if type(stop) is list else [stop]
-        if len(stops) <= MAX_STOPS and all(type(one) is str and len(one) <= MAX_STOP_LENGTH for one in stops):
-            return [one for one in stops if one]
-        raise ValueError(
-            f"must be a string or up to {MAX_STOPS}, of at most {MAX_STOP_LENGTH} characters each"
-        )
-
-
-class _TokenizeRequest(BaseModel):
-    prompt: str
-    add_special_tokens: bool = True
-
-
-class _DetokenizeRequest(BaseModel):
-    tokens: Annotated[list[int], Field(fail_fast=True)]
+_CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 1 << 13, 64, 256  # estimates, as Python objects
 
 
 class OpenAI:
@@ -139,123 +71,109 @@ class OpenAI:
         return respond({key: None if id is None else tokenizer.spell(id) for key, id in ids.items()})
 
     async def tokenize(self, request: Request) -> Response:
-        asked = parse(_TokenizeRequest, body := await request.body())
-        ids = await _off_loop(
-            body, lambda: self._tokenizer.encode(asked.prompt, bos=asked.add_special_tokens)
-        )
-        return respond({"tokens": ids, "count": len(ids)})
+        def work() -> dict[str, Any]:
+            asked = parse(TokenizeRequest, request.state.resources.body)
+            ids = self._encode(asked.prompt, self._limits.tokens, asked.add_special_tokens)
+            return {"tokens": ids, "count": len(ids)}
+
+        return await _compute_response(request, work)
 
     async def detokenize(self, request: Request) -> Response:
-        ids = parse(_DetokenizeRequest, body := await request.body()).tokens
-        check_ids(ids, self._vocab_size)
-        return respond({"prompt": await _off_loop(body, lambda: self._tokenizer.decode(ids))})
+        def work() -> dict[str, Any]:
+            ids = parse(DetokenizeRequest, request.state.resources.body).tokens
+            self._limits.check_tokens(len(ids))
+            check_ids(ids, self._vocab_size)
+            return {"prompt": self._tokenizer.decode(ids, special=True)}
+
+        return await _compute_response(request, work)
 
     async def completions(self, request: Request) -> Response:
-        asked = parse(CompletionRequest, body := await request.body())
-        check_model(self._name, self._name if asked.model is None else asked.model)
-        count, limit = len(asked.prompt) * asked.n, min(MAX_CHOICES, self._scheduler.max_queue)
-        if count > limit:
-            raise ValueError(f"the request asks for {count} choices, and the limit is {limit}")
-        prompts = await _off_loop(body, lambda: [self._read_prompt(one, asked) for one in asked.prompt])
-        prompt_tokens = sum(len(ids) for ids, *_ in prompts)
-        self._check_size(asked, asked.n * prompt_tokens, count * asked.max_tokens)
-        choices: dict[Choice, Generation] = {}
-        for index in range(count):
-            choice, tokens = self._start(asked, index, *prompts[index // asked.n])
-            choices[choice] = tokens
-            cleanup(request).callback(tokens.close)
-
-        def usage() -> dict[str, int]:
-            made = sum(choice.completion.tokens for choice in choices)
-            return {
-                "prompt_tokens": prompt_tokens,
-                "completion_tokens": made,
-                "total_tokens": prompt_tokens + made,
-            }
-
+        resources = request.state.resources
+        asked, prompts = await resources.compute(len(resources.body), self._read, resources.body)
+        resources.reserve(size := self._check_size(asked, prompts))
+        choices = Choices(self._scheduler, self._tokenizer, asked, prompts, resources)
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         head["model"] = self._name
         if asked.stream:
-            events = _events(request, head, choices, usage if asked.stream_options.include_usage else None)
+            events = _events(request, head, choices, asked.stream_options.include_usage)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, 200, headers, "text/event-stream")
-        tasks = [asyncio.ensure_future(choice.whole(tokens)) for choice, tokens in choices.items()]
-        for task in tasks:
-            cleanup(request).callback(task.cancel)
-        return respond(head | {"choices": await asyncio.gather(*tasks), "usage": usage()})
+        pieces = sorted([piece async for piece in choices], key=lambda piece: piece["index"])
+        return await resources.compute(
+            size // _TOKEN_BYTES, respond, head | {"choices": pieces, "usage": choices.usage}
+        )
 
-    def _check_size(self, asked: CompletionRequest, tokens_in: int, tokens_out: int) -> None:
-        self._limits.check_tokens(tokens_in + tokens_out)
-        if asked.logprobs is not None and not asked.stream:
-            values = (asked.logprobs + 1) * (tokens_in * asked.echo + tokens_out)
-            if values > MAX_JSON_VALUES:
-                raise HTTPException(
-                    413, f"{values} logprobs are more than the {MAX_JSON_VALUES} of one response: set stream"
-                )
+    def _read(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
+        """Tokenizing stops as soon as the request is known to be too large."""
+        asked, prompts = parse(CompletionRequest, body), []
+        check_model(self._name, self._name if asked.model is None else asked.model)
+        if (count := len(asked.prompt) * asked.n) > MAX_CHOICES:
+            raise ValueError(f"the request asks for {count} choices, and the limit is {MAX_CHOICES}")
+        asked.sampler(0)  # checks its settings
+        self._limits.check_tokens(tokens := count * asked.max_tokens)
+        while asked.prompt:  # so that the lists of ids are not kept beside their arrays
+            given = asked.prompt.pop(0)
+            ids = (
+                self._encode(given, (self._limits.tokens - tokens) // asked.n)
+                if type(given) is str
+                else given
+            )
+            self._limits.check_tokens(tokens := tokens + asked.n * len(ids))
+            prompts.append(read_prompt(self._tokenizer, given, check_ids(ids, self._vocab_size), asked))
+        return asked, prompts
 
-    def _read_prompt(
-        self, prompt: str | list[int], asked: CompletionRequest
-    ) -> tuple[list[int], str | None, int]:
-        """The ids, the text to echo, and how many ids that covers: the rest begin an unfinished character."""
-        ids = self._tokenizer.encode(prompt) if isinstance(prompt, str) else prompt
-        check_ids(ids, self._vocab_size)
-        if not ids:
-            raise ValueError("a prompt is empty, and the model needs at least one token to go on from")
-        if not asked.echo:
-            return ids, None, len(ids)
-        if isinstance(prompt, str):
-            return ids, prompt, len(ids)
-        cut = self._tokenizer.whole_prefix(ids) if asked.max_tokens else len(ids)
-        return ids, self._tokenizer.decode(ids[:cut]), cut
+    def _encode(self, text: str, limit: int, bos: bool = True) -> list[int]:
+        try:
+            return self._tokenizer.encode(text, bos=bos, limit=limit)
+        except TooManyTokensError as error:
+            message = (
+                f"{error}, and the limit is {self._limits.tokens} for all that a request takes and asks for"
+            )
+            raise HTTPException(413, message) from None
 
-    def _start(
-        self, asked: CompletionRequest, index: int, ids: list[int], echo: str | None, cut: int
-    ) -> tuple[Choice, Generation]:
-        seed = None if asked.seed is None else asked.seed + index % asked.n
-        completion = Completion(self._tokenizer, ids[:cut], asked.max_tokens, asked.stop)
-        if echo is not None:
-            echo += completion.lead(ids[cut:])
-        scored = asked.logprobs is not None
-        choice = Choice(index, self._tokenizer, ids, completion, echo=echo, logprobs=scored)
-        return choice, self._scheduler.generate(
-            ids,
-            max_tokens=asked.max_tokens,
-            sampler=Sampler(asked.temperature, max(asked.top_k, 0), asked.top_p, seed),
-            stop_ids=self._tokenizer.eos_ids,
-            logprobs=asked.logprobs,
-            echo=asked.echo and scored,
+    def _check_size(self, asked: CompletionRequest, prompts: list[Prompt]) -> int:
+        """Refuse too large a response, and return an estimate of the memory that the request takes."""
+        count = asked.n * len(prompts)
+        tokens_in, tokens_out = asked.n * sum(len(prompt.ids) for prompt in prompts), count * asked.max_tokens
+        echo = asked.n * sum(len(to_json(prompt.echo)) for prompt in prompts)
+        if echo > (limit := self._limits.response_bytes):
+            raise HTTPException(413, f"the echoed prompts would take {echo} bytes, and the limit is {limit}")
+        scored = 0 if asked.logprobs is None else tokens_in * asked.echo + tokens_out
+        values = ((asked.logprobs or 0) + 1) * (
+            min(scored, count * 2 * MAX_UNREAD) if asked.stream else scored
+        )
+        if values > MAX_JSON_VALUES and not asked.stream:
+            raise HTTPException(
+                413, f"{values} logprobs are more than the {MAX_JSON_VALUES} of one response: set stream"
+            )
+        return (
+            count * _CHOICE_BYTES
+            + (tokens_in + tokens_out) * _TOKEN_BYTES
+            + values * _LOGPROB_BYTES
+            + 2 * echo
         )
 
 
-async def _off_loop(body: bytes, work: Callable[[], T]) -> T:
-    return await asyncio.to_thread(work) if len(body) > _THREAD_BYTES else work()
+async def _compute_response(request: Request, work: Callable[[], Any]) -> Response:
+    resources = request.state.resources
+    response = await resources.compute(len(resources.body), lambda: respond(work()))
+    resources.reserve(len(response.body))
+    return response
 
 
 async def _events(
-    request: Request, head: dict[str, Any], choices: dict[Choice, Generation], usage: Callable[[], Any] | None
+    request: Request, head: dict[str, Any], choices: Choices, usage: bool
 ) -> AsyncIterator[bytes]:
-    queue: asyncio.Queue[dict[str, Any] | Exception] = asyncio.Queue(1)  # so a slow client slows its choices
-
-    async def forward(choice: Choice, tokens: Generation) -> None:
-        try:
-            async for piece in choice.pieces(tokens):
-                await queue.put(piece)
-        except Exception as error:
-            await queue.put(error)
-
-    for choice, tokens in choices.items():
-        cleanup(request).callback(asyncio.ensure_future(forward(choice, tokens)).cancel)
-    unfinished = len(choices)
-    while unfinished:
-        if isinstance(piece := await queue.get(), Exception):
-            yield _event(describe(request.scope, piece)[1])
-            return
-        unfinished -= piece["finish_reason"] is not None
-        yield _event(head | {"choices": [piece]} | ({"usage": None} if usage else {}))
+    try:
+        async for piece in choices:
+            yield _event(head | {"choices": [piece]} | ({"usage": None} if usage else {}))
+    except Exception as error:
+        yield _event(describe_error(request.scope, error)[1])
+        return
     if usage:
-        yield _event(head | {"choices": [], "usage": usage()})
+        yield _event(head | {"choices": [], "usage": choices.usage})
     yield b"data: [DONE]\n\n"
 
 
 def _event(record: dict[str, Any]) -> bytes:
-    return b"data: " + dumps(record) + b"\n\n"
+    return b"data: " + to_json(record) + b"\n\n"

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 import math
+import re
 from collections.abc import Callable, Mapping
 from importlib import metadata
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
@@ -19,7 +21,9 @@ from mamba3_runtime.server.sequences import NAMESPACE, Key, Sequences
 from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
 
 VERSION = "1"
-_THREAD_BYTES = 1 << 20  # a larger response is put together away from the event loop
+_SEQUENCE_ID = re.compile(rb'"sequence_id"\s{0,64}:\s{0,64}([^\s,}]{0,128})')
+_JSON_VALUE_BYTES = 24
+_COPY_SPEEDUP = 64  # binary data is only copied, so this many bytes of it count as one of JSON
 _PLATFORM = "mamba3-runtime"
 
 
@@ -27,6 +31,8 @@ class KServe:
     def __init__(self, scheduler: Scheduler, name: str, limits: Limits, sequences: Sequences) -> None:
         self._scheduler, self._name, self._limits, self._sequences = scheduler, name, limits, sequences
         self._manifest = scheduler._manifest
+        self._version = next((found.version for found in metadata.distributions(name=_PLATFORM)), "unknown")
+        self._arrivals: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
     def add_routes(self, app: FastAPI) -> None:
         app.add_route("/v2", self.server_metadata)
@@ -38,9 +44,8 @@ class KServe:
             app.add_route(f"{model}/ready", self.model_ready)
 
     async def server_metadata(self, request: Request) -> Response:
-        version = next((found.version for found in metadata.distributions(name=_PLATFORM)), "unknown")
         extensions = ["sequence", "sequence(string_id)", "binary_tensor_data", "model_configuration"]
-        return respond({"name": _PLATFORM, "version": version, "extensions": extensions})
+        return respond({"name": _PLATFORM, "version": self._version, "extensions": extensions})
 
     async def repository(self, request: Request) -> Response:
         return respond([{"name": self._name, "version": VERSION, "state": "READY"}])
@@ -68,43 +73,49 @@ class KServe:
 
     async def infer(self, request: Request) -> Response:
         self._check_model(request)
-        manifest, json_length = self._manifest, request.headers.get(wire.JSON_LENGTH)
-        message, arrays = wire.decode(await request.body(), json_length, manifest.inputs)
+        manifest, resources = self._manifest, request.state.resources
+        body, json_length = resources.body, request.headers.get(wire.JSON_LENGTH)
+        json_size = wire.json_size(body, json_length)
+        # A sequence's small request must not overtake its large one while that is parsed in a thread.
+        found = _SEQUENCE_ID.search(body, 0, json_size)
+        async with self._arrivals.setdefault(bytes(found[1]) if found else object(), asyncio.Lock()):
+            message, arrays = await resources.compute(
+                json_size, wire.decode, body, json_length, manifest.inputs
+            )
         options, wanted = message.parameters, wire.wanted_outputs(message, manifest.outputs)
         bare = manifest.kind == LANGUAGE_MODEL  # it takes and gives one array, and others a dict
         inputs, length = check_inputs(manifest, arrays[manifest.inputs[0].name] if bare else arrays)
         self._limits.check_tokens(length)
-        size = self._check_outputs(wanted, min(length, 1) if options.last_only else length)
+        size, json_size = self._check_outputs(wanted, min(length, 1) if options.last_only else length)
+        resources.reserve(3 * size_in_bytes(manifest.inputs, length) + size + json_size)  # inputs are copied
 
         head: dict[str, Any] = {"model_name": self._name, "model_version": VERSION}
         if message.id is not None:
             head["id"] = message.id
-        if options.sequence_id:
-            if (namespace := request.scope.get(NAMESPACE, "")) is None:
-                raise ValueError("a sequence's requests need an x-session-id header to find their replica")
-            result, length = await self._sequences.feed(
-                Key(namespace, options.sequence_id),
-                inputs,
-                length,
-                start=options.sequence_start,
-                end=options.sequence_end,
-                offset=options.sequence_offset,
-                last_only=options.last_only,
-            )
-            head["parameters"] = {"sequence_id": options.sequence_id, "sequence_length": length}
-        else:
+        key = Key(request.scope.get(NAMESPACE, ""), options.sequence_id)
+        if not key.id:
             result = await self._scheduler.feed(inputs, last_only=options.last_only)
+        elif key.namespace is None:
+            raise ValueError("a sequence's requests need an x-session-id header to find their replica")
+        else:
+            result, length = await self._sequences.feed(key, inputs, length, options)
+            head["parameters"] = {"sequence_id": key.id, "sequence_length": length}
         outputs = {manifest.outputs[0].name: result} if bare else result
-        if size > _THREAD_BYTES:
-            return await asyncio.to_thread(wire.encode, head, wanted, outputs)
-        return wire.encode(head, wanted, outputs)
+        try:
+            return await resources.compute(
+                size // _COPY_SPEEDUP + json_size, wire.encode, head, wanted, outputs
+            )
+        except asyncio.CancelledError:  # the client gets no result, and a retry would feed the input twice
+            self._sequences.discard(key)
+            raise
 
     def _check_model(self, request: Request) -> None:
         check_model(self._name, request.path_params["model"])
         if request.path_params.get("version", VERSION) != VERSION:
             raise HTTPException(404, f"model {self._name!r} has only version {VERSION}")
 
-    def _check_outputs(self, wanted: Mapping[TensorSpec, bool], time: int) -> int:
+    def _check_outputs(self, wanted: Mapping[TensorSpec, bool], time: int) -> tuple[int, int]:
+        """The size of the output tensors, and of the JSON for those that are not wanted as binary."""
         fix = "send fewer tokens at a time, or set the parameter last_only"
         size, limit = size_in_bytes(self._manifest.outputs, time), self._limits.response_bytes
         if size > limit:
@@ -116,7 +127,7 @@ class KServe:
                 f"the outputs would have {values} values, and the limit in JSON is {MAX_JSON_VALUES}: "
                 f"ask for binary data, {fix}",
             )
-        return size
+        return size, values * _JSON_VALUE_BYTES
 
     def _list(self, fields: Callable[[TensorSpec], dict[str, Any]]) -> list[list[dict[str, Any]]]:
         sides = self._manifest.inputs, self._manifest.outputs

@@ -4,20 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from prometheus_client import (
-    CONTENT_TYPE_LATEST,
-    CollectorRegistry,
-    Counter,
-    Histogram,
-    ProcessCollector,
-    generate_latest,
-)
+import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 from starlette.types import Scope
 
 from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.server.resources import Budget
 
 _GAUGES = {
     "calls": "Calls that are queued or running",
@@ -34,14 +28,16 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
-        self._registry = registry = CollectorRegistry()
-        self._requests = Counter("mamba3_requests", "Requests", ["route", "status"], registry=registry)
-        self._seconds = Histogram(
+    def __init__(self, scheduler: Scheduler, budget: Budget) -> None:
+        self._scheduler, self._budget = scheduler, budget
+        self._registry = registry = prometheus.CollectorRegistry()
+        self._requests = prometheus.Counter(
+            "mamba3_requests", "Requests", ["route", "status"], registry=registry
+        )
+        self._seconds = prometheus.Histogram(
             "mamba3_request_seconds", "Time to the last byte", ["route"], registry=registry, buckets=_BUCKETS
         )
-        ProcessCollector(registry=registry)
+        prometheus.ProcessCollector(registry=registry)
         registry.register(self)
 
     def observe(self, scope: Scope, status: int, seconds: float) -> None:
@@ -52,10 +48,11 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._scheduler.stats()._asdict()
         yield GaugeMetricFamily("mamba3_slots", "Slots", self._scheduler.runtime.max_streams)
+        yield GaugeMetricFamily("mamba3_request_bytes", "Memory reserved by requests", self._budget.held)
         for name, meaning in _GAUGES.items():
             yield GaugeMetricFamily(f"mamba3_{name}", meaning, stats[name])
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"mamba3_{name}", meaning, stats[name])
 
     def response(self) -> Response:
-        return Response(generate_latest(self._registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)

@@ -15,15 +15,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import uvicorn
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mamba3_runtime.scheduling import Scheduler
 from mamba3_runtime.server.app import check_settings, create_app
+from mamba3_runtime.server.connections import bind, configure
 from mamba3_runtime.server.protocol import Limits
 from mamba3_runtime.server.store import Store
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.text.tokenizer import load_tokenizer
 
+# Like SIGTERM these end a process, unless they are ignored (as under nohup) or the program handles them.
+_OTHER_SIGNALS = ("SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGPWR", "SIGBREAK")
+_REPLY_SECONDS = 1.0  # for the last responses to be sent, once the scheduler has stopped
 _log = logging.getLogger("mamba3_runtime.server")
 
 
@@ -46,14 +49,19 @@ def serve(
     limits: Limits | None = None,
     drain_seconds: int = 25,
 ) -> None:
-    """Serve a bundle until SIGTERM or Ctrl-C, and then give the requests in flight `drain_seconds` to end."""
+    """Serve a bundle until a signal such as SIGTERM, and then give requests in flight `drain_seconds` to end.
+
+    The arguments are the options of `mamba3 serve`. Raises OSError if the port or `state_dir` is in use, and
+    ValueError for a bad setting or saved sequences that can't be restored.
+    """
+    limits = limits or Limits()
     name = Path(os.path.abspath(bundle)).name if name is None else name
     check_settings(name, api_key)
     keep_usage_private()
     codec = None if tokenizer is None else load_tokenizer(tokenizer)
     store = None if state_dir is None else Store(state_dir)
     with (
-        _bind(host, port) as listener,
+        bind(host, port) as listener,
         store.locked() if store else contextlib.nullcontext(),
         Runtime.load(bundle, backend, max_streams, device=device, state_dtype=state_dtype) as runtime,
         Scheduler(
@@ -61,30 +69,22 @@ def serve(
         ) as scheduler,
     ):
         app = create_app(scheduler, name, api_key=api_key, limits=limits, tokenizer=codec)
-        config = uvicorn.Config(
-            _quietly_cancelled(app),
-            log_level="warning",
-            lifespan="off",
-            ws="none",
-            timeout_keep_alive=600,  # tritonclient keeps its connections between a sequence's requests
-            timeout_graceful_shutdown=drain_seconds,
-        )
-        server = uvicorn.Server(config)
+        server = _DrainingServer(configure(app, max_queue, limits.upload_seconds), scheduler, drain_seconds)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
             warnings.warn(f"anyone who can reach {address} can use this server: set --api-key", stacklevel=2)
         with _signals_stop(server):
-            listener.listen(config.backlog)
+            listener.listen(server.config.backlog)
             if store:
-                _log.info(
-                    "Restored %d sequences from %s", store.take(scheduler, app.state.sequences), state_dir
-                )
+                count = store.take(scheduler, app.state.sequences)
+                _log.info("Restored %d sequences from %s", count, state_dir)
             try:
                 url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
                 _log.info("Serving %s at %s, with %s on %s", name, url, runtime.backend, runtime.device)
                 asyncio.run(server.serve([listener]))
             finally:
                 if store:
+                    scheduler.suspend()
                     _log.info("Saved %d sequences in %s", store.save(app.state.sequences), state_dir)
 
 
@@ -93,31 +93,18 @@ def keep_usage_private() -> None:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 
-def _quietly_cancelled(app: ASGIApp) -> ASGIApp:
-    """uvicorn cancels the requests that outlast the drain, and would print a traceback for each."""
+class _DrainingServer(uvicorn.Server):
+    """Suspends the scheduler at the deadline, since cancelling requests would end their sequences."""
 
-    async def call(scope: Scope, receive: Receive, send: Send) -> None:
-        with contextlib.suppress(asyncio.CancelledError):
-            await app(scope, receive, send)
+    def __init__(self, config: uvicorn.Config, scheduler: Scheduler, drain_seconds: int) -> None:
+        super().__init__(config)
+        self._scheduler, self._drain_seconds = scheduler, drain_seconds
 
-    return call
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a busy port is reported at once. Nothing connects until `listen`."""
-    listener = None
-    try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        listener = socket.socket(family, kind, protocol)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name != "nt")
-        listener.bind(address)
-    except OSError as error:
-        if listener:
-            listener.close()
-        raise OSError(
-            f"can't listen on {host} port {port} ({error.strerror}): change --host or --port"
-        ) from None
-    return listener
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        draining = asyncio.ensure_future(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=self._drain_seconds)
+        await asyncio.to_thread(self._scheduler.suspend)
+        await asyncio.wait([draining, *self.server_state.tasks], timeout=_REPLY_SECONDS)
 
 
 @contextlib.contextmanager
@@ -127,8 +114,10 @@ def _signals_stop(server: uvicorn.Server) -> Iterator[None]:
     def stop(*_: object) -> None:
         server.should_exit = True
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, stop) for number in numbers}
+    others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+    numbers = [signal.SIGINT, signal.SIGTERM, *(n for n in others if signal.getsignal(n) is signal.SIG_DFL)]
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    before = {number: signal.signal(number, stop) for number in numbers if in_main_thread}
     try:
         yield
     finally:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from mamba3_runtime.scheduling import Scheduler, Session
+from mamba3_runtime.scheduling.jobs import StoppedError
+from mamba3_runtime.server.wire import Parameters
 
-NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, where something in front knows
+NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, if a router in front says so
 
 
 class Key(NamedTuple):
@@ -25,6 +27,7 @@ class _Entry:
     length: int  # counting the calls that are still queued
     used: float = field(default_factory=time.monotonic)
     calls: int = 0
+    started: bool = True  # false until its first call has run
 
 
 class Sequences:
@@ -36,10 +39,18 @@ class Sequences:
 
     def sessions(self) -> dict[Key, Session]:
         self.expire()
-        return {key: entry.session for key, entry in self._entries.items() if not entry.session.closed}
+        return {
+            key: entry.session
+            for key, entry in self._entries.items()
+            if entry.started and not entry.session.closed
+        }
 
     def add(self, key: Key, session: Session) -> None:
         self._entries[key] = _Entry(session, session.length)
+
+    def discard(self, key: Key) -> None:
+        if entry := self._entries.pop(key, None):
+            entry.session.close()
 
     def expire(self) -> None:
         expired, horizon = [], time.monotonic() - self._idle_seconds
@@ -49,61 +60,51 @@ class Sequences:
             if not entry.calls:
                 expired.append(key)
         for key in expired:
-            self._entries.pop(key).session.close()
+            self.discard(key)
 
-    async def feed(
-        self,
-        key: Key,
-        inputs: Any,
-        length: int,
-        *,
-        start: bool,
-        end: bool,
-        offset: int | None,
-        last_only: bool,
-    ) -> tuple[Any, int]:
+    async def feed(self, key: Key, inputs: Any, length: int, options: Parameters) -> tuple[Any, int]:
         """The outputs, and the sequence's length after them. A refused call changes nothing."""
         self.expire()
-        entry = self._entries.get(key)
+        entry, start, offset = self._entries.get(key), options.sequence_start, options.sequence_offset
         if entry is not None and entry.session.closed:
             entry = None
         if entry is None and not start:
-            raise self._not_open(key)
+            raise HTTPException(
+                404,
+                f"sequence {key.id!r} is not open: it was never started, has ended, was idle for "
+                f"{self._idle_seconds:g} seconds, or was lost with a dropped request or a failed server. "
+                "Send it from its beginning, with sequence_start",
+            )
         before = entry.length if entry and not start else 0  # Triton too lets an open sequence start again
         if offset not in (None, before):
             raise HTTPException(
                 409, f"sequence {key.id!r} has taken in {before} tokens, not sequence_offset {offset}"
             )
-        session = entry.session if entry else self._scheduler.open()
+        entry = entry or _Entry(self._scheduler.open(), 0, started=False)
         try:
-            call = session.feed(inputs, last_only=last_only, reset=start)
+            call = entry.session.feed(
+                inputs, last_only=options.last_only, reset=start, close=options.sequence_end
+            )
         except Exception:
-            if entry is None:
-                session.close()
+            if not (entry.started or entry.calls):
+                entry.session.close()
             raise
-        entry = entry or _Entry(session, 0)
         self._entries.pop(key, None)
-        if end:
-            session.close()
-        else:
+        if not options.sequence_end:
             self._entries[key] = entry
         entry.length = length = before + length
-        entry.used = time.monotonic()
-        entry.calls += 1
+        entry.used, entry.calls = time.monotonic(), entry.calls + 1
         try:
-            return await call, length
+            result = await call
+            entry.started = True
+            return result, length
+        except StoppedError:  # if the call never began, the sequence is as it was, and is still to be saved
+            if entry.started and not entry.session.closed:
+                self._entries[key] = entry
+            raise
         finally:
-            entry.calls -= 1
-            entry.used = time.monotonic()
+            entry.used, entry.calls = time.monotonic(), entry.calls - 1
             if self._entries.get(key) is entry:
                 self._entries.move_to_end(key)
                 if entry.session.closed:
                     del self._entries[key]
-
-    def _not_open(self, key: Key) -> HTTPException:
-        return HTTPException(
-            404,
-            f"sequence {key.id!r} is not open: it was never started, has ended, was idle for "
-            f"{self._idle_seconds:g} seconds, or was lost with a dropped request or a failed server. "
-            "Send it from its beginning, with sequence_start",
-        )

@@ -6,9 +6,10 @@ comes back as it was some calls ago.
 
 from __future__ import annotations
 
+import errno
 import json
+import logging
 import os
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,11 +21,12 @@ from filelock import FileLock, Timeout
 from mamba3_files import atomic_file, read_json
 from mamba3_runtime.bundle.records import parse_record
 from mamba3_runtime.errors import SnapshotError
-from mamba3_runtime.scheduling import OverloadedError, Scheduler, Session
+from mamba3_runtime.scheduling import OverloadedError, Scheduler
 from mamba3_runtime.server.sequences import Key, Sequences
 
 FORMAT_VERSION = 1
 INDEX = "sequences.json"
+_log = logging.getLogger("mamba3_runtime.server")
 _DISCARD = f"to give up the saved sequences, delete {INDEX}"
 
 
@@ -76,8 +78,9 @@ class Store:
         try:
             for key, session in sequences.sessions().items():
                 try:
-                    snapshot = _snapshot(session)
-                except Exception:  # its last call was cut short, or its state is on a device that has failed
+                    snapshot = session.snapshot().result()
+                except Exception as error:  # its state is on a device that has failed
+                    _log.error("Sequence %r is lost: %s", key.id, error)
                     continue
                 with atomic_file(self._path(len(ids))) as temporary:
                     temporary.write_bytes(snapshot)
@@ -90,8 +93,16 @@ class Store:
         return self._folder / f"sequence-{number}.snapshot"
 
     def _write_ids(self, ids: list[int | str]) -> None:
-        with atomic_file(self._index) as temporary:
-            temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, "ids": ids}) + "\n")
+        while True:
+            try:
+                with atomic_file(self._index) as temporary:
+                    temporary.write_text(json.dumps({"format_version": FORMAT_VERSION, "ids": ids}) + "\n")
+                return
+            except OSError as error:  # without the index all would be lost, so give one up to make room
+                if not ids or error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
+                _log.error("Sequence %r is lost: %s", ids.pop(), error)
+                self._path(len(ids)).unlink()
 
     def _read_ids(self) -> tuple[int | str, ...]:
         try:
@@ -106,11 +117,3 @@ class Store:
         if not all(type(id) in (int, str) for id in index.ids):
             raise ValueError(f"{self._index} is damaged (an id is neither a number nor a string); {_DISCARD}")
         return index.ids
-
-
-def _snapshot(session: Session) -> bytes:
-    while True:
-        try:
-            return session.snapshot().result()
-        except OverloadedError:  # the calls that were cut short leave the queue after the current batch
-            time.sleep(0.01)

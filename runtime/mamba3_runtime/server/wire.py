@@ -9,10 +9,11 @@ from typing import Annotated, Any
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import to_json
 from starlette.responses import Response
 
 from mamba3_runtime.bundle.manifest import TensorSpec
-from mamba3_runtime.server.protocol import dumps, parse, respond
+from mamba3_runtime.server.protocol import parse, respond
 from mamba3_runtime.streams.tensors import convert
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -33,6 +34,7 @@ class Parameters(BaseModel):
     @classmethod
     def _check_id(cls, id: Any) -> Any:
         if (type(id) is int and 0 <= id < 2**64) or (type(id) is str and len(id) <= _MAX_ID_LENGTH):
+            to_json(id)  # raises for half of a surrogate pair, which no response could repeat
             return id
         raise ValueError(
             f"must be an unsigned 64-bit number, or a string of at most {_MAX_ID_LENGTH} characters"
@@ -65,7 +67,7 @@ class Output(BaseModel):
 
 class Inference(BaseModel):
     model_config = ConfigDict(extra="forbid")  # a misplaced sequence_id must not mean a fresh state
-    id: str | None = None
+    id: Annotated[str, Field(max_length=1 << 16)] | None = None
     inputs: Annotated[list[Input], Field(fail_fast=True)]
     outputs: Annotated[list[Output], Field(fail_fast=True)] | None = None
     parameters: Parameters = Parameters()
@@ -80,13 +82,17 @@ def shape(spec: TensorSpec) -> list[int]:
     return [1, *spec.axes]
 
 
-def decode(
-    body: bytes, json_length: str | None, specs: Sequence[TensorSpec]
-) -> tuple[Inference, dict[str, np.ndarray]]:
-    """The request, and its inputs without their batch axis."""
-    if json_length is not None and not (json_length.isdecimal() and int(json_length[:20]) <= len(body)):
+def json_size(body: bytes | bytearray, header: str | None) -> int:
+    if header is not None and not (header.isdecimal() and int(header[:20]) <= len(body)):
         raise ValueError(f"{JSON_LENGTH} must be a number from 0 to the body's {len(body)} bytes")
-    at = len(body) if json_length is None else int(json_length)
+    return len(body) if header is None else int(header)
+
+
+def decode(
+    body: bytes | bytearray, json_length: str | None, specs: Sequence[TensorSpec]
+) -> tuple[Inference, dict[str, np.ndarray]]:
+    """The request, less its parsed data, which takes many times the body's size, and its unbatched inputs."""
+    at = json_size(body, json_length)
     request = parse(Inference, body[:at])
     _check_sequence(request.parameters)
     by_name, given = {spec.name: spec for spec in specs}, [tensor.name for tensor in request.inputs]
@@ -103,14 +109,15 @@ def decode(
         else:
             values = _from_bytes(memoryview(body)[at : at + size], tensor, spec)
             at += size
-        arrays[spec.name] = values.reshape(tensor.shape[1:])
+        arrays[spec.name], tensor.data = values.reshape(tensor.shape[1:]), None
     if at != len(body):
         raise ValueError(f"the body has {len(body)} bytes, but its JSON and binary_data_size add up to {at}")
     return request, arrays
 
 
 def _check_sequence(parameters: Parameters) -> None:
-    for name in parameters.model_extra or ():
+    while parameters.model_extra:
+        name, _ = parameters.model_extra.popitem()
         if name.lower().lstrip().startswith(("seq", "correlation")):
             raise ValueError(
                 f"parameter {reprlib.repr(name)} is unknown: use sequence_id, sequence_start and sequence_end"
@@ -185,5 +192,6 @@ def encode(
         outputs.append(output)
     if not tails:
         return respond(head | {"outputs": outputs})
-    text = dumps(head | {"outputs": outputs})
-    return Response(b"".join([text, *tails]), 200, {JSON_LENGTH: str(len(text))}, "application/octet-stream")
+    text = to_json(head | {"outputs": outputs})
+    body = np.concatenate([np.frombuffer(part, np.uint8) for part in (text, *tails)])  # unlike join, no GIL
+    return Response(body.data, 200, {JSON_LENGTH: str(len(text))}, "application/octet-stream")

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from mamba3_runtime import Scheduler
-from mamba3_runtime.scheduling import worker
+from mamba3_runtime.scheduling import policy, worker
 from tests.runtime.serving import Tap, load
 
 
@@ -17,6 +17,7 @@ def stack():
 def rig(stack, monkeypatch):
     """Makes a scheduler, with a tap on its back end. At the end, it must give every slot back."""
     monkeypatch.setattr(worker, "_SWAP_SECONDS", 60)  # or a busy machine would change the batches
+    monkeypatch.setattr(policy, "_TURN_SECONDS", 600)
 
     def make(max_streams=4, **options):
         runtime = stack.enter_context(load(max_streams))

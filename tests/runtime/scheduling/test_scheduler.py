@@ -1,4 +1,6 @@
 import asyncio
+import multiprocessing
+import os
 import random
 import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -353,3 +355,52 @@ def test_on_the_torch_back_end(device):
 
     with Runtime.load(golden_bundle("siso"), "torch", 3, device=device) as runtime:
         asyncio.run(main(runtime))
+
+
+def test_suspending_keeps_every_session_whose_call_had_not_begun(rig):
+    scheduler, tap = rig(1, block_tokens=1)
+    cut, queued, restarted, ending = sessions = [scheduler.open() for _ in range(4)]
+    before = [session.feed([1]) and session.snapshot().result() for session in sessions]
+    with ThreadPoolExecutor(1) as pool, tap.held():
+        calls = [cut.feed(tokens(9999))]
+        assert tap.entered.wait(20)
+        calls += [
+            queued.feed([2]),
+            queued.feed([3]),
+            restarted.feed([2], reset=True),
+            ending.feed([], close=True),
+        ]
+        pool.submit(scheduler.suspend)
+        until(lambda: scheduler.closed)
+    assert all(isinstance(call.exception(0), StreamError) for call in calls)
+    assert cut.closed
+    assert [session.snapshot().result() for session in sessions[1:]] == before[1:]
+    with pytest.raises(StreamError, match="suspended"):
+        queued.feed([2])
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_in_a_forked_process_everything_is_refused_at_once(rig):
+    def child():
+        assert not scheduler.healthy
+        waits = (
+            call.result,
+            call.exception,
+            lambda: next(generation),
+            lambda: asyncio.run(generation.__anext__()),
+        )
+        for use in (*waits, scheduler.open, lambda: scheduler.feed([1]), session.snapshot):
+            with pytest.raises(StreamError, match=r"before fork\(\)"):
+                use()
+        scheduler.close()
+
+    scheduler, tap = rig()
+    session = scheduler.open()
+    with tap.held():
+        call, generation = occupy(scheduler, tap), scheduler.generate([1], max_tokens=2)
+        (process := multiprocessing.get_context("fork").Process(target=child)).start()
+    process.join(20)
+    process.kill()
+    assert process.exitcode == 0
+    assert scheduler.healthy and ids_of(generation) == solo_tokens([1], 2)

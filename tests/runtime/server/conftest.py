@@ -18,11 +18,16 @@ def server(tmp_path_factory):
 @pytest.fixture
 def embedded(rig, stack):
     """Makes a server in this process, for tests that must hold up its back end."""
-    from mamba3_runtime.server import Limits, create_app
+    from mamba3_runtime.server import Limits, connections, create_app
 
     def make(api_key=None, limits=None, tokenizer=None, **options):
         scheduler, tap = rig(**options)
-        app = create_app(scheduler, NAME, api_key=api_key, limits=Limits(**limits or {}), tokenizer=tokenizer)
-        return SimpleNamespace(scheduler=scheduler, tap=tap, server=stack.enter_context(in_thread(app)))
+        limits = Limits(**limits or {})
+        app = create_app(scheduler, NAME, api_key=api_key, limits=limits, tokenizer=tokenizer)
+        config = connections.configure(app, scheduler.max_queue, limits.upload_seconds)
+        config.timeout_graceful_shutdown = 5
+        return SimpleNamespace(
+            scheduler=scheduler, tap=tap, server=stack.enter_context(in_thread(app, config))
+        )
 
     return make

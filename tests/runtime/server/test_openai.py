@@ -7,7 +7,7 @@ import tokenizers
 pytest.importorskip("fastapi")
 openai = pytest.importorskip("openai")
 
-from mamba3_runtime import Sampler, Scheduler, generate  # noqa: E402
+from mamba3_runtime import Sampler, Scheduler, generate, load_tokenizer  # noqa: E402
 from mamba3_runtime.server import create_app  # noqa: E402
 from tests.bundles import golden_bundle  # noqa: E402
 from tests.runtime.serving import NAME, alone, in_thread, load, log_softmax, solo, solo_tokens, until  # noqa: E402
@@ -178,8 +178,10 @@ def test_the_api_key_guards_all_but_health(embedded):
     )
 
 
-def test_a_tokenizer_with_special_tokens(embedded, tmp_path):
-    first, second, eos = made = solo_tokens([0, 1], 3, Sampler(seed=4))
+@pytest.fixture
+def words(tmp_path):
+    """A tokenizer of words in `tmp_path`, in which the third token after "w1", with seed 4, is the EOS."""
+    _, _, eos = made = solo_tokens([0, 1], 3, Sampler(seed=4))
     assert len({0, 1, *made}) == 5
     words = {0: "<s>", eos: "</s>"}
     codec = tokenizers.Tokenizer(
@@ -189,6 +191,11 @@ def test_a_tokenizer_with_special_tokens(embedded, tmp_path):
     codec.add_special_tokens(["<s>", "</s>"])
     codec.save(str(tmp_path / "tokenizer.json"))
     (tmp_path / "tokenizer_config.json").write_text('{"add_bos_token": true, "bos_token": "<s>"}')
+    return codec, made
+
+
+def test_a_tokenizer_with_special_tokens(embedded, tmp_path, words):
+    first, second, eos = words[1]
     server = embedded(tokenizer=tmp_path).server
     (choice,) = complete(connect(server), "w1", seed=4, echo=True, logprobs=0).choices
     assert (choice.text, choice.finish_reason) == (f"w1 w{first} w{second}", "stop")
@@ -197,6 +204,43 @@ def test_a_tokenizer_with_special_tokens(embedded, tmp_path):
     assert server.send("/tokenize", {"prompt": "w1"})[1]["tokens"] == [0, 1]
     assert server.send("/tokenize", {"prompt": "</s>", "add_special_tokens": False})[1]["tokens"] == [eos]
     assert server.send("/detokenize", {"tokens": [1, first]})[1] == {"prompt": f"w1 w{first}"}
+
+
+def test_echo_and_detokenize_keep_special_tokens(embedded, tmp_path, words):
+    server, ids = embedded(tokenizer=tmp_path).server, [0, 1, words[1][2], 1]
+    assert server.send("/detokenize", {"tokens": ids})[1] == {"prompt": "<s> w1 </s> w1"}
+    for prompt, text, offsets in [
+        ("w1</s>   w1", "w1</s>   w1", [0, 0, 2, 9]),
+        (ids, "<s> w1 </s> w1", [0, 3, 6, 11]),
+    ]:
+        (choice,) = complete(connect(server), prompt, echo=True, logprobs=0, max_tokens=1).choices
+        assert choice.text.startswith(text)
+        assert choice.logprobs.text_offset == [*offsets, len(text)]
+
+
+@pytest.mark.parametrize("how", ["stop", "eos_token_id"])
+def test_a_special_token_ends_a_completion(embedded, tmp_path, words, how):
+    codec, (first, second, eos) = words
+    codec.add_special_tokens([f"w{second}"])
+    codec.save(str(tmp_path / "tokenizer.json"))
+    if how == "eos_token_id":
+        (tmp_path / "generation_config.json").write_text(json.dumps({how: [eos, second]}))
+    client = connect(embedded(tokenizer=tmp_path).server)
+    reply = complete(client, [0, 1], seed=4, stop=[f"w{second}"] if how == "stop" else None)
+    assert (reply.choices[0].text, reply.choices[0].finish_reason) == (f" w{first}", "stop")
+    assert reply.usage.completion_tokens == 2
+
+
+def test_echo_decodes_a_run_of_broken_characters_in_linear_time(embedded, tmp_path, monkeypatch):
+    codec = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "\ufffd": 1}, "a"))
+    codec.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, decoded = load_tokenizer(tmp_path), []
+    decode = tokenizer.decode
+    monkeypatch.setattr(
+        tokenizer, "decode", lambda ids, **how: decoded.append(len(ids)) or decode(ids, **how)
+    )
+    complete(connect(embedded(tokenizer=tokenizer).server), [1] * 500, echo=True, logprobs=0, max_tokens=0)
+    assert sum(decoded) < 20 * 500
 
 
 def test_token_ids_need_no_tokenizer_and_padding_gets_no_probability():

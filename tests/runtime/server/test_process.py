@@ -1,18 +1,27 @@
 """Starting, stopping and starting again."""
 
+import errno
 import json
+import shutil
+import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 pytest.importorskip("fastapi")
 
 from mamba3_cli import main
+from mamba3_runtime import Scheduler
+from mamba3_runtime.server import process, serve, store
 from mamba3_runtime.server.sequences import Key, Sequences
 from mamba3_runtime.server.store import INDEX, Store
 from tests.runtime.serving import (
     INFER,
+    NAME,
     TEXT_BUNDLE,
+    Endpoint,
+    Tap,
     assert_continues,
     in_process,
     inference,
@@ -20,6 +29,7 @@ from tests.runtime.serving import (
     read,
     until,
 )
+from tests.runtime.targets import FORMAT_V1
 
 
 def test_sequences_survive_sigterm_and_never_come_back_stale(tmp_path):
@@ -121,3 +131,109 @@ def test_a_state_folder_that_cannot_be_restored_is_left_as_it_is(
     before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     assert message in refusal(f"--state-dir={tmp_path}", f"--max-sequences={1 if file == 'unrelated' else 9}")
     assert {path: path.read_bytes() for path in before} == before
+
+
+def test_a_state_folder_of_format_version_1_is_restored(rig, tmp_path):
+    scheduler, _ = rig()
+    sequences = Sequences(scheduler, 60)
+    assert (
+        Store(shutil.copytree(FORMAT_V1 / "server-state", tmp_path / "state")).take(scheduler, sequences) == 2
+    )
+    for id, history in ((7, b"Mamba"), ("é/7", b"It was")):
+        assert_continues(sequences.sessions()[Key("", id)].feed(b"!").result(), history + b"!")
+
+
+@pytest.fixture
+def served(tmp_path, monkeypatch):
+    """Serves in the main thread, which takes the signals, while `client(server, scheduler, tap)` runs."""
+
+    def run(client, **options):
+        def make(runtime, **settings):
+            made.extend([Scheduler(runtime, **settings), Tap(runtime)])
+            return made[0]
+
+        def work():
+            try:
+                until(lambda: signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL)
+                until(lambda: not socket.socket().connect_ex(("127.0.0.1", port)))
+                client(Endpoint(port), *made)
+            finally:
+                if not made[0].closed:
+                    signal.raise_signal(signal.SIGTERM)
+
+        made = []
+        monkeypatch.setattr(process, "Scheduler", make)
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        with ThreadPoolExecutor(1) as pool:
+            outcome = pool.submit(work)
+            serve(
+                TEXT_BUNDLE,
+                port=port,
+                name=NAME,
+                state_dir=tmp_path,
+                device="cpu",
+                drain_seconds=0,
+                **options,
+            )
+        outcome.result()
+        return json.loads((tmp_path / INDEX).read_text())["ids"]
+
+    return run
+
+
+def test_requests_that_are_only_queued_at_the_drain_deadline_leave_their_sequences_as_they_were(served):
+    flags = {"running": {}, "queued": {}, "ending": {"sequence_end": True}, "again": {"sequence_start": True}}
+
+    def interrupt(server, scheduler, tap):
+        for id in flags:
+            server.infer(b"a", sequence_id=id, sequence_start=True)
+        with tap.held():
+            connections = []
+            for id, more in (flags | {"new": {"sequence_start": True}}).items():
+                connections.append(server.connect())
+                connections[-1].request("POST", INFER, json.dumps(inference(b"b", sequence_id=id, **more)))
+                until(lambda: tap.entered.is_set() and scheduler.stats().calls == len(connections))
+            signal.raise_signal(signal.SIGTERM)
+            until(lambda: scheduler.closed, 5)
+        assert [read(connection)[0] for connection in connections] == [200, 503, 503, 503, 503]
+
+    def resume(server, *_):
+        for id in flags:
+            assert_continues(
+                logits_of(server.infer(b"c", sequence_id=id)), b"abc" if id == "running" else b"ac"
+            )
+
+    assert sorted(served(interrupt)) == sorted(served(resume)) == sorted(flags)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs POSIX signals")
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGQUIT", "SIGUSR1"])
+def test_every_signal_that_would_end_the_server_saves_its_sequences(served, name):
+    def client(server, scheduler, _):
+        server.infer(b"a", sequence_id=1, sequence_start=True)
+        assert callable(signal.getsignal(number))  # else it would end the test run
+        signal.raise_signal(number)
+        until(lambda: scheduler.closed)
+
+    before = signal.signal(number := getattr(signal, name), signal.SIG_DFL)
+    try:
+        assert served(client) == [1]
+    finally:
+        assert signal.signal(number, before) is signal.SIG_DFL
+
+
+def test_a_disk_too_full_for_the_index_costs_one_sequence(rig, tmp_path, monkeypatch):
+    def write(path, atomic_file=store.atomic_file):
+        if len(list(tmp_path.glob("*.snapshot"))) == 2:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return atomic_file(path)
+
+    scheduler, _ = rig()
+    sequences = Sequences(scheduler, 60)
+    for id in (1, 2, 3):
+        sequences.add(Key("", id), scheduler.open())
+    monkeypatch.setattr(store, "atomic_file", write)
+    with pytest.raises(OSError, match="No space"):
+        Store(tmp_path).save(sequences)
+    assert json.loads((tmp_path / INDEX).read_text())["ids"] == [1]

@@ -46,7 +46,7 @@ def test_tensors_go_there_and_back_unchanged(message):
     request, decoded = wire.decode(body, length, list(tensors))
     response = wire.encode({}, wire.wanted_outputs(request, list(tensors)), decoded)
     result = triton.InferenceServerClient.parse_response_body(
-        response.body, header_length=response.headers.get(wire.JSON_LENGTH)
+        bytes(response.body), header_length=response.headers.get(wire.JSON_LENGTH)
     )
     for spec, array in tensors.items():
         np.testing.assert_array_equal(result.as_numpy(spec.name), array[None], strict=True)
