@@ -47,7 +47,7 @@ class HubRepository:
     """
 
     def __init__(self, repo: str, revision: str | None = None) -> None:
-        self.repo, self.revision = repo, revision
+        self.repo, self.revision, self._exists = repo, revision, False
 
     def __call__(self, name: str) -> Path | None:
         from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
@@ -73,7 +73,8 @@ class HubRepository:
                 return None  # the cache remembers that the Hub has no such file
             cause = error.__cause__ if uncached else error  # the client hides most HTTP errors in that one
             if isinstance(cause, errors.HfHubHTTPError):
-                status = cause.response.status_code
+                if (status := cause.response.status_code) == 404 and self._exists:
+                    return None  # a mirror does not say what it was that it could not find
                 reason = f"the Hub answered HTTP {status}; {_ADVICE.get(status, 'try again later')}"
             elif uncached and not isinstance(cause, errors.FileMetadataError):
                 raise ConnectionError(
@@ -83,6 +84,6 @@ class HubRepository:
                 reason = " ".join(str(cause).split())
             problem = f"could not be downloaded: {name}: {reason}"
         else:
-            self.revision = path.parent.name  # the cache keeps files under snapshots/<commit>/
+            self.revision, self._exists = path.parent.name, True  # it is under snapshots/<commit>/
             return path
         raise OSError(f"{self.repo} {problem}")

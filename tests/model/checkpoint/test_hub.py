@@ -37,7 +37,7 @@ class Hub(BaseHTTPRequestHandler):
         elif revision not in ("main", COMMIT):
             status, code = 404, "RevisionNotFound"
         elif not path.is_file():
-            status, code = 404, "EntryNotFound"
+            status, code = 404, "" if self.server.extras.get("mirror") else "EntryNotFound"
         else:
             status, code, body = 200, "", path.read_bytes()
         self.send_response(status)
@@ -148,6 +148,14 @@ def test_a_partly_cached_tokenizer_loads_offline_with_a_warning(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert load_tokenizer("owner/siso").encode("a") == [0]
     assert "generation_config.json" in caplog.text
+
+
+def test_a_mirrors_plain_404_means_that_a_file_is_absent(requests, extras, tmp_path):
+    extras |= {"mirror": True, "tokenizer.json": tmp_path / "own.json"}
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(tmp_path / "own.json"))
+    assert (
+        load_tokenizer("owner/siso").files == Mamba3LM.from_pretrained("owner/siso").tokenizer_files.contents
+    )
 
 
 def test_a_mistyped_path_is_not_sent_to_the_hub(requests, tmp_path):
