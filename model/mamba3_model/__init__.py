@@ -1,5 +1,6 @@
 """Mamba-3 in PyTorch: the layer, the language model and their checkpoints."""
 
+from mamba3_model import released_names as released_names
 from mamba3_model.checkpoint.config import Mamba3Config
 from mamba3_model.interop.conversion import convert
 from mamba3_model.interop.mamba_rs import load_mamba_rs

@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from mamba3_finetune import add_lora
-from mamba3_finetune.language.blocks import run_block
+from mamba3_finetune.language.blocks import TrainingSteps
 from mamba3_model import Mamba3Config, Mamba3LM, load_mamba_rs
 from mamba3_model.inference.fused import FusedLM
+from mamba3_model.layers.blocks import Residual
 from mamba3_model.ops.reference import scan_sequential
 from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import bench
@@ -122,9 +123,9 @@ def test_training_blocks_honour_bias_and_epsilon(bench, bias):
     torch.manual_seed(0)
     model = Mamba3LM(Mamba3Config.from_dict(FLA | {"use_bias": bias}), bench.torch_device)
     block, x = model.backbone.layers[0], torch.randn(1, 5, 16, device=bench.torch_device, requires_grad=True)
-    residual, branch, _ = run_block(block, x, None, None, None)
-    assert (branch is None) == bias  # a block with biases is not fused
-    got, want = residual if bias else residual + branch, block(x)[0]
+    residual, _ = TrainingSteps().block(block, Residual(x), None)
+    assert (residual.branch.grad_fn.name() == "_LinearBackward") != bias  # a layer with a bias is not fused
+    got, want = residual.total(), block(x)[0]
     assert error(got, want) < 1e-5
     grads = (torch.autograd.grad(y.square().sum(), [x, *block.parameters()]) for y in (got, want))
     assert all(error(a, b) < 1e-4 for a, b in zip(*grads, strict=True))

@@ -1,7 +1,7 @@
-"""A language model's block for training on a GPU, with the work between its matrix products fused.
+"""The language model's steps for training on a GPU, with the work between its matrix products fused.
 
-Nothing that the way back can make again for free is kept: not the norms' outputs, not the gate's, and not
-the 16-bit copies of the weights. A block's last addition is left to the next one's first norm.
+Nothing that the backward pass can recompute for free is kept: not the norms' outputs, not the gate's, and not
+the 16-bit copies of the weights.
 """
 
 from __future__ import annotations
@@ -14,51 +14,49 @@ from torch.autograd.function import once_differentiable
 
 from mamba3_finetune.device import compute_dtype, launched, wide_product
 from mamba3_finetune.optim.gradients import room_of
-from mamba3_model import LayerState, Mamba3
-from mamba3_model.layers.checks import forward_is_altered
-from mamba3_model.layers.language_model import Block, GatedMLP
+from mamba3_model.layers.blocks import Residual, Steps
+from mamba3_model.layers.checks import is_plain
 from mamba3_model.layers.norms import RMSNorm
 from mamba3_model.ops import gpu
-from mamba3_model.ops.scan import scan
 from mamba3_plugins import dense, training
 
-_PLAIN = (Block, Mamba3, GatedMLP, RMSNorm, nn.Linear)
-_MAX_WIDTH = 8192  # a wider row does not fit a block's registers
+_MAX_WIDTH = 8192  # a wider row does not fit a thread block's registers
 
 
-def run_block(
-    block: Block, residual: Tensor, branch: Tensor | None, state: LayerState | None, cu_seqlens: Tensor | None
-) -> tuple[Tensor, Tensor | None, LayerState]:
-    """`block(residual + branch)`, with its result as such a sum again, and the next state."""
-    if not _fusable(block, residual):
-        residual, state = block(residual if branch is None else residual + branch, state, None, cu_seqlens)
-        return residual, None, state
-    mixer = block.mixer
-    dtype = compute_dtype(mixer.in_proj.weight)
-    residual, proj = _NormLinear.apply(
-        residual, branch, block.norm.weight, mixer.in_proj.weight, dtype, block.norm.eps
-    )
-    y, state = scan(proj, mixer.scan_parameters(), mixer.shape, state, None, cu_seqlens)
-    branch = _Linear.apply(y, mixer.out_proj.weight)
-    if block.mlp is not None:
-        residual, hidden = _NormLinear.apply(
-            residual, branch, block.norm2.weight, block.mlp.fc1.weight, dtype, block.norm2.eps
+class TrainingSteps(Steps):
+    """Each step calls its modules instead if they have code that must run: an adapter, a hook, a subclass."""
+
+    def inlines(self, module: nn.Module, cls: type[nn.Module]) -> bool:
+        return is_plain(module, cls)
+
+    def norm_linear(self, residual: Residual, norm: Any, linear: Any, dtype: Any) -> tuple[Tensor, Tensor]:
+        width = residual.base.shape[-1]
+        if width % 4 or width > _MAX_WIDTH or not (is_plain(norm, RMSNorm) and _fusable(linear)):
+            return super().norm_linear(residual, norm, linear, dtype)
+        return _NormLinear.apply(
+            *residual, norm.weight, linear.weight, compute_dtype(linear.weight), norm.eps
         )
-        branch = _GatedLinear.apply(hidden, block.mlp.fc2.weight)
-    return residual, branch, state
+
+    def linear_add(self, base: Tensor, x: Tensor, linear: Any) -> Residual:
+        if not _fusable(linear):
+            return super().linear_add(base, x, linear)
+        return Residual(base, _Linear.apply(x.to(compute_dtype(linear.weight)), linear.weight))
+
+    def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: Any) -> Residual:
+        if not _fusable(linear):
+            return super().gated_linear_add(base, hidden, linear)
+        hidden = gpu.readable(hidden.to(compute_dtype(linear.weight)))
+        return Residual(base, _GatedLinear.apply(hidden, linear.weight))
 
 
-def _fusable(block: Block, residual: Tensor) -> bool:
-    """Not with adapters, hooks or subclasses, whose code must run."""
-    width = residual.shape[-1]
-    if width % 4 or width > _MAX_WIDTH or gpu.device_of(residual) is None:
-        return False
-    return all(
-        type(m) in _PLAIN
-        and not (forward_is_altered(m) or m._backward_hooks or m._backward_pre_hooks)
-        and getattr(m, "bias", None) is None
-        for m in block.modules()
-    )
+def is_product(linear: Any) -> bool:
+    """Whether all that this module does is to multiply by its weight, an ordinary tensor."""
+    ordinary = is_plain(linear, nn.Linear) and type(linear.weight) in (nn.Parameter, Tensor)
+    return ordinary and linear.bias is None
+
+
+def _fusable(linear: Any) -> bool:
+    return is_product(linear) and gpu.device_of(linear.weight) is not None
 
 
 class _NormLinear(torch.autograd.Function):

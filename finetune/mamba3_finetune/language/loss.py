@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from typing import cast
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from mamba3_finetune.data.batches import Batch
-from mamba3_finetune.language.blocks import run_block
+from mamba3_finetune.language.blocks import TrainingSteps, is_product
 from mamba3_finetune.language.cross_entropy import head_loss
-from mamba3_model import LayerState, Mamba3LM
-from mamba3_model.layers.language_model import Block
-from mamba3_plugins.scan.shape import STATE_PARTS
+from mamba3_model import Mamba3LM
+from mamba3_model.layers.blocks import Residual
+from mamba3_model.layers.checks import is_plain
+from mamba3_model.layers.language_model import Backbone
 
 
 class NextTokenLoss(nn.Module):
     """The mean loss over a `Batch`'s labels, for a `Trainer` with `weigh=NextTokenLoss.weigh`.
 
-    With `checkpointing`, each block runs again on the way back instead of keeping its activations.
+    With `checkpointing`, each block runs again in the backward pass instead of keeping its activations.
     """
 
     def __init__(self, *, checkpointing: bool = False) -> None:
@@ -34,29 +35,53 @@ class NextTokenLoss(nn.Module):
     def _carry(self, model: Mamba3LM, lanes: int) -> NextTokenLoss:
         """Make room for each lane's state, as (layer, lane, ...). A further lane stays zero."""
         self._carried = nn.Module()
-        for name, size in model.config.layer_shape.state.items():
-            zeros = torch.zeros(model.config.n_layer, lanes + 1, *size, device=model.lm_head.weight.device)
-            self._carried.register_buffer(name, zeros)
+        for spec in model.config.layer_shape.state_spec:
+            size = model.config.n_layer, lanes + 1, *spec.shape
+            self._carried.register_buffer(spec.name, torch.zeros(size, device=model.lm_head.weight.device))
         return self
 
     def forward(self, model: Mamba3LM, batch: Batch) -> Tensor:
         if type(model.lm_head) is not nn.Linear:
             raise ValueError("the loss reads lm_head's weight, and would miss an adapter on it; leave it out")
-        backbone = model.backbone
-        residual, branch = backbone.embedding(batch.input_ids).float(), None
-        for index, block in enumerate(backbone.layers):
-            held = [getattr(self._carried, name)[index] for name in STATE_PARTS] if self._carried else []
-            before = LayerState(*(lanes.index_select(0, batch.sources) for lanes in held)) if held else None
-            inputs = cast(Block, block), residual, branch, before, batch.cu_seqlens
-            if self.checkpointing and torch.is_grad_enabled():
-                residual, branch, after = checkpoint(
-                    run_block, *inputs, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                residual, branch, after = run_block(*inputs)
-            for lanes, part in zip(held, after, strict=False):
-                # One overflow must not spoil the rest of a document.
-                lanes[:-1] = part.detach().index_select(0, batch.lasts).nan_to_num(0, 0, 0)
-        hidden = backbone.norm_f(residual if branch is None else residual + branch).flatten(0, 1)
-        total = head_loss(hidden, model.lm_head.weight, batch.labels.flatten())
+        backbone, labels = model.backbone, batch.labels.flatten()
+        lanes = self._carried and list(zip(*self._carried.buffers(), strict=True))
+        steps = _CarryingSteps(batch, self.checkpointing or backbone.checkpointing)
+        if _has_own_code(model):  # it must run, although that keeps all the logits at once
+            before = lanes and [steps.load(layer) for layer in lanes]
+            logits, after = model(batch.input_ids, before, cu_seqlens=batch.cu_seqlens)
+            for layer, state in zip(lanes or (), after, strict=False):
+                steps.store(layer, state)
+            labels = labels.long().where(labels >= 0, -100)
+            total = F.cross_entropy(logits.flatten(0, 1).float(), labels, reduction="sum")
+        else:
+            residual, _ = steps.run(backbone.layers, backbone.embedding(batch.input_ids).float(), lanes)
+            total = head_loss(backbone.norm_f(residual.total()).flatten(0, 1), model.lm_head.weight, labels)
         return total / self.weigh(batch).clamp(min=1)
+
+
+def _has_own_code(model: Mamba3LM) -> bool:
+    """Whether the model, its backbone or its head has a hook, a patch or a forward of its own."""
+    overridden = isinstance(model, Mamba3LM) and type(model).forward is not Mamba3LM.forward
+    plain = is_plain(model, type(model)) and is_plain(model.backbone, Backbone) and is_product(model.lm_head)
+    return overridden or not plain
+
+
+class _CarryingSteps(TrainingSteps):
+    """A layer's state is its lanes, read and written block by block so that no other state stays alive."""
+
+    def __init__(self, batch: Batch, checkpointing: bool) -> None:
+        super().__init__(None, batch.cu_seqlens, checkpointing)
+        self.batch: Any = batch
+
+    def block(self, block: Any, residual: Residual, state: Any) -> tuple[Residual, None]:
+        residual, after = super().block(block, residual, state and self.load(state))
+        self.store(state or (), after)
+        return residual, None
+
+    def load(self, lanes: Any) -> list[Tensor]:
+        return [part.index_select(0, self.batch.sources) for part in lanes]
+
+    def store(self, lanes: Any, state: Any) -> None:
+        for part, value in zip(lanes, state, strict=False):
+            # One overflow must not spoil the rest of a document.
+            part[:-1] = value.detach().index_select(0, self.batch.lasts).nan_to_num(0, 0, 0)

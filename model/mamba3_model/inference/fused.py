@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import forward_is_altered
-from mamba3_model.layers.language_model import Backbone, Block, GatedMLP, Mamba3LM
+from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
-from mamba3_model.layers.norms import LayerNorm, RMSNorm
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import LayerState
 from mamba3_plugins import dense
@@ -21,18 +20,12 @@ from mamba3_plugins.cuda.launch import Plan
 from mamba3_plugins.pools import RingLayout
 from mamba3_plugins.scan.loader import load_scan
 
-_Scan = Callable[[int, Tensor], Tensor]  # a layer's, from `in_proj`'s output to `out_proj`'s input
-_PLAIN = (Backbone, nn.Embedding, nn.ModuleList, Block, Mamba3, GatedMLP, RMSNorm, LayerNorm, nn.Linear)
 
-
-@dataclass(frozen=True)
-class _Linear:
-    """A weight, the norm before it if there is one, and its kernel for a single token if that admits it."""
-
+class _Linear(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    norm: dict[str, Tensor]
-    matvec: Plan | None
+    width: int  # of its output, which for a gated layer is half its rows
+    matvec: Plan | None  # its kernel for a single token, if that takes its sizes
 
 
 class FusedLM:
@@ -43,121 +36,149 @@ class FusedLM:
 
     def __init__(self, model: Mamba3LM, slots: int, state_dtype: str = "f32") -> None:
         _check_plain(model)
-        model._check_as_configured()
-        self.model, self.slots, self._config = model, slots, model.config
-        head = model.lm_head.weight
+        self.model, self.slots, config, head = model, slots, model.config, model.lm_head.weight
         device = gpu.device_of(head)
         if device is None:
             raise ValueError(f"FusedLM needs a model on a GPU, and this one is on {head.device}")
-        self._device, self._dtype = device, gpu.DTYPES[head.dtype]
-        shape = self._config.layer_shape
-        layout = RingLayout(shape, state_dtype)
-        stacked = zero_parts(layout, head, self._config.n_layer, slots)
+        self.device, self.dtype = device, gpu.DTYPES[head.dtype]
+        layout = RingLayout(config.layer_shape, state_dtype)
+        stacked = zero_parts(layout, head, config.n_layer, slots)
         self.pools = [RingPool(layout, LayerState(*parts)) for parts in zip(*stacked, strict=True)]
         self.by_slot = [part.transpose(0, 1) for part in stacked]  # so that a few calls clear or copy one
         self.state = [pool.parts for pool in self.pools]
-        self._layers = [self._layer(block) for block in model.backbone.layers.children()]  # type: ignore[arg-type]
-        self._head = self._linear("logits", model.lm_head, model.backbone.norm_f)
-        linears = [self._head, *self._layers[0][1]]
-        self._single = all(linear.matvec for linear in linears)
-        plans = [self._norm_plan(1), *(linear.matvec for linear in linears if self._single)]
-        if self._config.mlp_width:
-            plans.append(dense.swiglu(self._dtype, 1, self._config.mlp_width))
-        device.load(*(kernel for plan in plans if plan for kernel in plan.kernels))
-        load_scan(device, shape, self._dtype)
+        self.norm_settings = not config.rms_norm, config.norm_eps
+        self.linears: dict[nn.Module, _Linear] = {}
+        self.norms: dict[nn.Module, dict[str, Tensor]] = {}
+        self.scans: dict[nn.Module, Tensor] = {}
+        self._prepare("logits", model.lm_head, model.backbone.norm_f)
+        block: Any
+        for block in model.backbone.layers:
+            mixer = block.mixer
+            self.scans[mixer] = gpu.flatten_parameters(mixer.scan_parameters(), mixer.shape).detach()
+            self._prepare("project", mixer.in_proj, block.norm)
+            self._prepare("add", mixer.out_proj)
+            if block.mlp is not None:
+                self._prepare("gate", block.mlp.fc1, block.norm2)
+                self._prepare("add", block.mlp.fc2)
+        matvecs = [linear.matvec for linear in self.linears.values()]
+        self._matvec_tokens = 1 if all(matvecs) else 0  # the most tokens that `_MatvecSteps` take
+        plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
+        plans += filter(None, matvecs) if self._matvec_tokens else []
+        plans += [dense.swiglu(self.dtype, 1, config.mlp_width)] if config.mlp_width else []
+        device.load(*(kernel for plan in plans for kernel in plan.kernels))
+        load_scan(device, config.layer_shape, self.dtype)
 
-    def _layer(self, block: Block) -> tuple[Tensor, list[_Linear]]:
-        mixer = block.mixer
-        linears = [self._linear("project", mixer.in_proj, block.norm), self._linear("add", mixer.out_proj)]
-        if block.mlp is not None:
-            linears += [self._linear("gate", block.mlp.fc1, block.norm2), self._linear("add", block.mlp.fc2)]
-        return gpu.flatten_parameters(mixer.scan_parameters(), mixer.shape).detach(), linears
-
-    def _linear(self, kind: str, linear: nn.Linear, norm: nn.Module | None = None) -> _Linear:
-        rows, columns = linear.weight.shape
-        rows //= 2 if kind == "gate" else 1
-        named = norm.named_parameters() if norm is not None else ()
-        return _Linear(
-            gpu.readable(linear.weight.detach()),
-            None if linear.bias is None else linear.bias.detach(),
-            {f"norm_{name}": gpu.readable(value.detach().float()) for name, value in named},
-            dense.matvec(kind, self._dtype, rows, columns, not self._config.rms_norm, self._config.norm_eps),
-        )
-
-    def _norm_plan(self, rows: int) -> Plan:
-        config = self._config
-        return dense.add_norm(self._dtype, rows, config.d_model, not config.rms_norm, config.norm_eps)
+    def _prepare(self, kind: str, linear: nn.Linear, norm: nn.Module | None = None) -> None:
+        """Put a linear layer, and the norm before it, into the form that the kernels read."""
+        weight, bias = gpu.readable(linear.weight.detach()), linear.bias
+        width = len(weight) // (2 if kind == "gate" else 1)
+        matvec = dense.matvec(kind, self.dtype, width, weight.shape[1], *self.norm_settings)
+        self.linears[linear] = _Linear(weight, None if bias is None else bias.detach(), width, matvec)
+        if norm is not None:
+            named = norm.named_parameters()
+            self.norms[norm] = {f"norm_{name}": gpu.readable(value.detach().float()) for name, value in named}
 
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, slots: Tensor, lengths: Tensor, positions: Tensor) -> Tensor:
         """Feed row i's first `lengths[i]` ids to `slots[i]`, and return float32 logits at `positions[i]`."""
-        batch, time = input_ids.shape
-        residual = self.model.backbone.embedding(input_ids).float().flatten(0, 1)
+        backbone, head = self.model.backbone, self.model.lm_head
+        kind = _MatvecSteps if 0 < input_ids.numel() <= self._matvec_tokens else _GemmSteps
+        steps = kind(self, slots, lengths, positions, input_ids.shape[1])
+        residual, _ = steps.run(backbone.layers, backbone.embedding(input_ids).flatten(0, 1), self.pools)
+        return steps.logits(residual, backbone.norm_f, head)
 
-        def scan(layer: int, proj: Tensor) -> Tensor:
-            params, _ = self._layers[layer]
-            return self.pools[layer].advance(proj.view(batch, time, -1), params, slots, lengths).flatten(0, 1)
 
-        if self._single and batch * time == 1:
-            return self._one_token(residual, scan).expand(1, positions.shape[1], -1)
-        wanted = None
-        if time > 1 or positions.shape[1] != 1:
-            wanted = (positions + time * torch.arange(batch, device=positions.device)[:, None]).flatten()
-        return self._many_tokens(residual, scan, wanted).view(*positions.shape, len(self._head.weight))
+class _PoolSteps(Steps):
+    """Steps on (tokens, width) tensors. The residual, and each layer's pool, are updated in place."""
 
-    def _one_token(self, residual: Tensor, scan: _Scan) -> Tensor:
-        for layer, (_, (in_proj, out_proj, *mlp)) in enumerate(self._layers):
-            proj = self._matvec(in_proj, residual, out=self._empty(1, len(in_proj.weight)))
-            if in_proj.bias is not None:
-                proj += in_proj.bias
-            self._matvec(out_proj, residual, input=scan(layer, proj))
-            if out_proj.bias is not None:
-                residual += out_proj.bias
-            if mlp:
-                hidden = self._matvec(mlp[0], residual, out=self._empty(1, self._config.mlp_width))
-                self._matvec(mlp[1], residual, input=hidden)
-        logits = gpu.empty((1, 1, len(self._head.weight)), torch.float32, residual)
-        return self._matvec(self._head, residual, logits=logits)
+    def __init__(self, fused: FusedLM, slots: Tensor, lengths: Tensor, positions: Tensor, time: int) -> None:
+        super().__init__(lengths)
+        self.fused, self.slots, self.positions, self.time = fused, slots, positions, time
 
-    def _many_tokens(self, residual: Tensor, scan: _Scan, wanted: Tensor | None) -> Tensor:
-        branch = None  # the last branch's output, which the next norm adds to the residual
-        for layer, (_, (in_proj, out_proj, *mlp)) in enumerate(self._layers):
-            y = scan(layer, F.linear(self._add_norm(in_proj, residual, branch), in_proj.weight, in_proj.bias))
-            if layer == len(self._layers) - 1 and wanted is not None:  # no state needs the other tokens now
-                y, residual = y.index_select(0, wanted), residual.index_select(0, wanted)
-                if not len(wanted):
-                    return residual
-            branch = F.linear(y, out_proj.weight, out_proj.bias)
-            if mlp:
-                both = F.linear(self._add_norm(mlp[0], residual, branch), mlp[0].weight)
-                hidden = self._empty(len(both), self._config.mlp_width)
-                gpu.run(self._device, dense.swiglu(self._dtype, *hidden.shape), input=both, out=hidden)
-                branch = F.linear(hidden, mlp[1].weight)
-        return _float_product(self._add_norm(self._head, residual, branch), self._head.weight.T)
+    def inlines(self, module: nn.Module, cls: type[nn.Module]) -> bool:
+        return True  # `_check_plain` has refused everything else
 
-    def _empty(self, *size: int) -> Tensor:
-        return gpu.empty(size, self._head.weight.dtype, self._head.weight)
+    def scan(self, mixer: Mamba3, proj: Tensor, state: Any) -> tuple[Tensor, Any]:
+        proj = proj.view(self.slots.shape[0], self.time, -1)
+        return state.advance(proj, self.fused.scans[mixer], self.slots, self.lengths).flatten(0, 1), None
 
-    def _add_norm(self, linear: _Linear, residual: Tensor, branch: Tensor | None) -> Tensor:
-        out = self._empty(*residual.shape)
-        gpu.run(
-            self._device, self._norm_plan(len(out)), residual=residual, input=branch, out=out, **linear.norm
-        )
+
+class _GemmSteps(_PoolSteps):
+    """cuBLAS for the products, and a kernel for the work between each two."""
+
+    kept: Tensor | None = None  # after the last scan, no state needs the tokens whose logits are not wanted
+
+    def scan(self, mixer: Mamba3, proj: Tensor, state: Any) -> tuple[Tensor, Any]:
+        if state is self.fused.pools[-1] and (self.time > 1 or self.positions.shape[1] != 1):
+            rows = torch.arange(len(self.positions), device=proj.device)
+            self.kept = (self.positions + self.time * rows[:, None]).flatten()
+        return super().scan(mixer, proj, state)
+
+    def norm_linear(self, residual: Residual, norm: Any, linear: Any, dtype: Any) -> tuple[Tensor, Tensor]:
+        weight, bias, *_ = self.fused.linears[linear]
+        return residual.base, F.linear(self._add_norm(residual, norm, dtype), weight, bias)
+
+    def linear_add(self, base: Tensor, x: Tensor, linear: nn.Module) -> Residual:
+        if self.kept is not None:
+            base, x, self.kept = base.index_select(0, self.kept), x.index_select(0, self.kept), None
+        weight, bias, *_ = self.fused.linears[linear]
+        return Residual(base, F.linear(x, weight, bias))
+
+    def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: nn.Module) -> Residual:
+        out = gpu.empty((hidden.shape[0], hidden.shape[1] // 2), hidden.dtype, hidden)
+        if out.numel():
+            gpu.run(self.fused.device, dense.swiglu(self.fused.dtype, *out.shape), input=hidden, out=out)
+        return self.linear_add(base, out, linear)
+
+    def logits(self, residual: Residual, norm: nn.Module, head: nn.Module) -> Tensor:
+        weight = self.fused.linears[head].weight
+        x = self._add_norm(residual, norm, weight.dtype)
+        narrow = x.is_cuda and x.dtype != torch.float32 and x.numel()  # then take cuBLAS's float32 sums
+        logits = torch.mm(x, weight.T, torch.float32) if narrow else (x @ weight.T).float()
+        return logits.view(*self.positions.shape, weight.shape[0])
+
+    def _add_norm(self, residual: Residual, norm: nn.Module, dtype: torch.dtype) -> Tensor:
+        (base, branch), fused = residual, self.fused
+        out = gpu.empty(base.shape, dtype, base)
+        if out.numel():
+            plan = dense.add_norm(fused.dtype, base.shape[0], base.shape[1], *fused.norm_settings)
+            gpu.run(fused.device, plan, residual=base, input=branch, out=out, **fused.norms[norm])
         return out
 
-    def _matvec(self, linear: _Linear, residual: Tensor, **operand: Tensor) -> Tensor:
-        assert linear.matvec is not None
-        gpu.run(
-            self._device, linear.matvec, weight=linear.weight, residual=residual, **linear.norm, **operand
-        )
-        (tensor,) = operand.values()
-        return tensor
+
+class _MatvecSteps(_PoolSteps):
+    """One kernel for each linear layer, with the norm before it and the gate or addition after it."""
+
+    def norm_linear(self, residual: Residual, norm: Any, linear: Any, dtype: Any) -> tuple[Tensor, Tensor]:
+        base = residual.base
+        out = gpu.empty((base.shape[0], self.fused.linears[linear].width), dtype, base)
+        return base, self._matvec(linear, out, residual=base, out=out, **self.fused.norms[norm])
+
+    def linear_add(self, base: Tensor, x: Tensor, linear: nn.Module) -> Residual:
+        return Residual(self._matvec(linear, base, residual=base, input=x))
+
+    def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: nn.Module) -> Residual:
+        return self.linear_add(base, hidden, linear)  # the kernel that made `hidden` applied the gate
+
+    def logits(self, residual: Residual, norm: nn.Module, head: nn.Module) -> Tensor:
+        base = residual.base
+        out = gpu.empty((base.shape[0], 1, self.fused.linears[head].width), torch.float32, base)
+        self._matvec(head, out, residual=base, logits=out, **self.fused.norms[norm])
+        return out.expand(-1, self.positions.shape[1], -1)
+
+    def _matvec(self, linear: nn.Module, result: Tensor, **operands: Tensor) -> Tensor:
+        weight, bias, _, plan = self.fused.linears[linear]
+        assert plan is not None
+        gpu.run(self.fused.device, plan, weight=weight, **operands)
+        return result if bias is None else result.add_(bias)
 
 
 def _check_plain(model: Mamba3LM) -> None:
-    """Only the modules' weights are read here, so none of them may have code of its own."""
+    """Only weights are read here, so each module must be what the config would build, with no code added."""
+    blanks = dict(Mamba3LM(model.config, device="meta").named_modules())
     for name, module in model.named_modules():
-        if name and type(module) not in _PLAIN:
+        blank = blanks.get(name, module)
+        if name and type(module) is not type(blank):
             kind = f"{type(module).__module__}.{type(module).__name__}"
             problem = f"is a {kind}, whose code would not run; if it is an adapter, merge it first"
         elif forward_is_altered(module):
@@ -167,8 +188,4 @@ def _check_plain(model: Mamba3LM) -> None:
         else:
             continue
         raise ValueError(f"the fused model reads plain layers' weights, and {name or 'the model'} {problem}")
-
-
-def _float_product(a: Tensor, b: Tensor) -> Tensor:
-    """a @ b in float32, straight from cuBLAS's accumulators where it can give them."""
-    return torch.mm(a, b, torch.float32) if a.is_cuda and a.dtype != torch.float32 else (a @ b).float()
+    model._check_as_configured()

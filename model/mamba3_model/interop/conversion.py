@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _METHODS = ("forward", "step", "_preprocess", "_postprocess")
+_OUR_NAMES = ("shape", "stream", "scan_parameters", "run_scan", "state_spec")
 _HARMLESS = ("__init__", "__repr__", "extra_repr")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
@@ -26,7 +27,8 @@ def convert(module: _Module, a_activation: str | None = None) -> _Module:
     """Make every `mamba_ssm.Mamba3` in `module`, or `module` itself, a `Mamba3`, and return `module`.
 
     Layers change class in place and keep their parameters, so optimizers and other references stay valid.
-    The form of A is found from each layer's behaviour unless it is given. An error changes nothing.
+    The form of A is found from each layer's behaviour unless it is given.
+    Raises ValueError, and changes nothing, if a layer may compute something other than Mamba-3.
     """
     if not isinstance(module, nn.Module):
         raise ValueError(f"convert takes a torch.nn.Module, not {type(module).__name__}")
@@ -59,7 +61,7 @@ def _examine(layer: nn.Module, base: type, a_activation: str | None, notes: list
     shape = _shape(layer, "heavy_tail" if a_activation is None else a_activation)
     for name in _norms(shape):
         _check_norm(layer, name, shape)
-    if clash := [name for name in ("shape", "stream", "scan_parameters") if hasattr(layer, name)]:
+    if clash := [name for name in _OUR_NAMES if hasattr(layer, name)]:
         raise ValueError(f"our layer needs the name {clash[0]!r}; rename that attribute")
     try:
         form = form_of_a(layer, shape)
@@ -88,7 +90,7 @@ def _check_subclass(cls: type, base: type, notes: list[str]) -> None:
             if hasattr(base, name) or isinstance(value, property):
                 raise ValueError(
                     f"its class {child.__name__} defines {name}, which may change the maths; derive it from "
-                    "mamba3_model.Mamba3 instead, or move that code into a module round the layer"
+                    "mamba3_model.Mamba3 instead, or move that code into a module around the layer"
                 )
             notes.append(f"Converted layers lose the method {child.__name__}.{name}.")
 

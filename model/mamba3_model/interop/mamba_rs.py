@@ -55,6 +55,8 @@ def load_mamba_rs(
     """Load a file written by mamba-rs's `save_mamba3` onto the CPU, in float32.
 
     The file records neither option, and a warning says what was assumed for one that is left out.
+    Returns a module from (batch, time, input_dim) to (batch, time, d_model), in eval mode.
+    Raises ValueError if the file's metadata or tensors are not those of such a model.
     """
     path = Path(path).expanduser()
     if path.is_dir():

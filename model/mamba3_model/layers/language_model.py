@@ -8,15 +8,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba3_model.checkpoint.config import Mamba3Config
 from mamba3_model.checkpoint.files import read_checkpoint, write_checkpoint
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
 from mamba3_model.checkpoint.weights import HEAD, check_dtype, fill, fit_weights
-from mamba3_model.layers.mixer import Mamba3, zero_padding
-from mamba3_model.layers.norms import LayerNorm, RMSNorm
+from mamba3_model.layers.blocks import Block, GatedMLP, Steps, make_norm  # noqa: F401 (old pickles)
+from mamba3_model.layers.mixer import zero_padding
 from mamba3_model.ops.checks import check_integers
 from mamba3_model.ops.reference import LayerState
 
@@ -26,58 +25,10 @@ class LMOutput(NamedTuple):
     state: list[LayerState]
 
 
-def _norm(config: Mamba3Config, **factory: Any) -> RMSNorm | LayerNorm:
-    return (RMSNorm if config.rms_norm else LayerNorm)(config.d_model, config.norm_eps, **factory)
-
-
-class GatedMLP(nn.Module):
-    def __init__(self, width: int, hidden: int, **factory: Any) -> None:
-        super().__init__()
-        self.fc1 = nn.Linear(width, 2 * hidden, bias=False, **factory)
-        self.fc2 = nn.Linear(hidden, width, bias=False, **factory)
-
-    def forward(self, x: Tensor) -> Tensor:
-        value, gate = self.fc1(x).chunk(2, -1)
-        return self.fc2(value * F.silu(gate))
-
-
-class Block(nn.Module):
-    """A pre-norm mixer and, unless `mlp` is None, a pre-norm MLP, on a float32 residual."""
-
-    def __init__(self, config: Mamba3Config, index: int, **factory: Any) -> None:
-        super().__init__()
-        self.norm = _norm(config, **factory)
-        self.mixer = Mamba3(
-            config.d_model,
-            **config.ssm_cfg,
-            layer_idx=index,
-            a_activation=config.a_activation,
-            projection_bias=config.projection_bias,
-            scan_norm_eps=config.norm_eps,
-            **factory,
-        )
-        self.mlp: GatedMLP | None = None
-        if config.mlp_width:
-            self.norm2 = _norm(config, **factory)
-            self.mlp = GatedMLP(config.d_model, config.mlp_width, **factory)
-
-    def forward(
-        self,
-        residual: Tensor,
-        state: LayerState | None = None,
-        lengths: Tensor | None = None,
-        cu_seqlens: Tensor | None = None,
-    ) -> tuple[Tensor, LayerState]:
-        dtype = self.mixer.in_proj.weight.dtype
-        y, state = self.mixer.stream(self.norm(residual).to(dtype), state, lengths, cu_seqlens)
-        residual = residual + y
-        if self.mlp is not None:
-            residual = residual + self.mlp(self.norm2(residual).to(dtype))
-        return residual, state
-
-
 class Backbone(nn.Module):
     """Token ids to normalised hidden vectors and the next state."""
+
+    checkpointing = False  # set it to run each block again in the backward pass, and keep no activations
 
     def __init__(self, config: Mamba3Config, **factory: Any) -> None:
         super().__init__()
@@ -85,46 +36,68 @@ class Backbone(nn.Module):
         table = torch.empty(config.padded_vocab_size, config.d_model, **factory)
         self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
         self.layers = nn.ModuleList(Block(config, index, **factory) for index in range(config.n_layer))
-        self.norm_f = _norm(config, **factory)
+        self.norm_f = make_norm(config, **factory)
         if not table.is_meta:
-            nn.init.normal_(self.embedding.weight, std=0.02)
-            for name, parameter in self.layers.named_parameters():
-                # Upstream initialises twice, and the pass that stands counts one residual branch a block.
-                if name.endswith(("out_proj.weight", "fc2.weight")):
-                    parameter.data /= math.sqrt(config.n_layer)
+            self._finish_initialising()
+
+    def reset_parameters(self) -> None:
+        """Give every parameter the initial value that the constructor would."""
+        _reset(self.layers)
+        _reset(self.norm_f)
+        self._finish_initialising()
+
+    @torch.no_grad()
+    def _finish_initialising(self) -> None:
+        nn.init.normal_(self.embedding.weight, std=0.02)
+        for name, parameter in self.layers.named_parameters():
+            # Upstream initialises twice, and the pass that stands counts one residual branch a block.
+            if name.endswith(("out_proj.weight", "fc2.weight")):
+                parameter /= math.sqrt(len(self.layers))
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None,
         state: Sequence[LayerState] | None = None,
         *,
         lengths: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         positions: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
     ) -> tuple[Tensor, list[LayerState]]:
-        axes = ("batch", "time")
-        if lengths is not None:
-            check_integers("input_ids", input_ids, axes)
-            input_ids = zero_padding(input_ids, lengths)
-        check_integers("input_ids", input_ids, axes, self.vocab_size - 1)
+        """As `Mamba3LM.forward`. `inputs_embeds`, (batch, time, d_model), can take the place of the ids."""
+        x: Any = input_ids if inputs_embeds is None else inputs_embeds
+        if (input_ids is None) == (inputs_embeds is None):
+            raise ValueError("give exactly one of input_ids and inputs_embeds")
+        if inputs_embeds is None:
+            check_integers("input_ids", x, ("batch", "time"))
+        x = x if lengths is None else zero_padding(x, lengths)
+        if inputs_embeds is None:
+            check_integers("input_ids", x, ("batch", "time"), self.vocab_size - 1)
+            x = self.embedding(x)
         if positions is not None:
-            check_integers("positions", positions, (input_ids.shape[0], "count"), input_ids.shape[1] - 1)
+            check_integers("positions", positions, (x.shape[0], "count"), x.shape[1] - 1)
         if state is not None and len(state) != len(self.layers):
             raise ValueError(f"the state has {len(state)} layers and the model {len(self.layers)}")
-
-        embedded = self.embedding(input_ids)
-        residual = embedded.to(torch.promote_types(embedded.dtype, torch.float32))
-        states = []
-        for index, layer in enumerate(self.layers):
-            residual, after = layer(residual, None if state is None else state[index], lengths, cu_seqlens)
-            states.append(after)
+        residual, states = Steps(lengths, cu_seqlens, self.checkpointing).run(self.layers, x, state)
+        hidden = residual.total()
         if positions is not None:
-            residual = residual.gather(1, positions.long()[..., None].expand(-1, -1, residual.shape[-1]))
-        return self.norm_f(residual).to(embedded.dtype), states
+            hidden = hidden.gather(1, positions.long()[..., None].expand(-1, -1, hidden.shape[-1]))
+        return self.norm_f(hidden).to(x.dtype), states
+
+
+def _reset(module: Any) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    else:
+        for child in module.children():
+            _reset(child)
 
 
 class Mamba3LM(nn.Module):
-    """A stack of Mamba-3 blocks between an embedding and a linear head."""
+    """A stack of Mamba-3 blocks between an embedding and a linear head, with random initial weights.
+
+    `dtype` is that of the matrices and norms; the scan's small parameters start as float32.
+    """
 
     tokenizer_files = TokenizerFiles({}, None)
 
@@ -143,6 +116,17 @@ class Mamba3LM(nn.Module):
             state["tokenizer_files"] = state.pop("_tokenizer_files")
         super().__setstate__(state)
 
+    def reset_parameters(self) -> None:
+        """Give every parameter the initial value that the constructor would, as after `to_empty`."""
+        self.backbone.reset_parameters()
+        if not self.config.tie_embeddings:
+            self.lm_head.reset_parameters()
+
+    def to_empty(self, *, device: Any, recurse: bool = True) -> Mamba3LM:
+        """As `nn.Module.to_empty`, which alone would untie the head from the embedding."""
+        super().to_empty(device=device, recurse=recurse)._tie()
+        return self
+
     def _tie(self) -> None:
         if self.config.tie_embeddings:
             self.lm_head.weight = self.backbone.embedding.weight
@@ -160,6 +144,7 @@ class Mamba3LM(nn.Module):
 
         Rows may be padded (`lengths`), or packed into a batch of 1 (`cu_seqlens`). `positions`,
         (batch, count), picks the tokens whose logits are computed. Logits of padding mean nothing.
+        Returns the logits and each layer's next state. Raises ValueError for a wrong shape or value.
         """
         hidden, state = self.backbone(
             input_ids, state, lengths=lengths, cu_seqlens=cu_seqlens, positions=positions

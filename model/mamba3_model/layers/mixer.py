@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba3_model.checkpoint.config import known_options, layer_shape
+from mamba3_model.layers.inference_cache import advance
 from mamba3_model.layers.interception import substitute
 from mamba3_model.layers.norms import EPS, RMSNorm
 from mamba3_model.ops.checks import check_integers
@@ -32,9 +33,11 @@ class Mamba3(nn.Module):
     `a_activation` is "heavy_tail", the default, or "softplus" for weights trained with mamba-ssm 2.3.2.post1
     or earlier. `fuse_pregate_headwise_norm`, `chunk_size`, `dropout` and `n_layer` change no result, as
     upstream. Our own arguments avoid names like `bias`, which callers pass to upstream to no effect.
+    Raises ValueError for sizes that do not fit together, and for an argument that looks misspelt.
     """
 
     starts_fresh = False  # set it on a layer whose state export and the runtime must not carry
+    _dt_range = 0.001, 0.1, 1e-4  # for layers that were converted or unpickled, and so not constructed
 
     def __init__(
         self,
@@ -93,28 +96,40 @@ class Mamba3(nn.Module):
         self.rotary_dim_divisor, self.split_tensor_size = int(2 / rope_fraction), 2 * shape.angles
         self.fuse_pregate_headwise_norm = bool(fuse_pregate_headwise_norm and is_mimo and is_outproj_norm)
 
-        def filled(name: str, value: float) -> nn.Parameter:
-            return nn.Parameter(torch.full(shape.parameters[name], value, dtype=torch.float32, device=device))
+        def empty(name: str) -> nn.Parameter:
+            return nn.Parameter(torch.empty(shape.parameters[name], dtype=torch.float32, device=device))
 
         self.in_proj = nn.Linear(d_model, shape.width, projection_bias, device, dtype)
-        self.dt_bias = filled("dt_bias", 0)
-        if not self.dt_bias.is_meta:  # arithmetic on the meta device costs seconds of imports
-            log_dt = torch.rand_like(self.dt_bias) * (math.log(dt_max) - math.log(dt_min)) + math.log(dt_min)
-            dt = log_dt.exp().clamp(min=dt_init_floor)
-            self.dt_bias.data = dt + torch.log(-torch.expm1(-dt))  # the inverse of softplus
-        self.B_bias, self.C_bias = filled("B_bias", 1), filled("C_bias", 1)
+        self.dt_bias, self.B_bias, self.C_bias = map(empty, ("dt_bias", "B_bias", "C_bias"))
         self.B_norm = RMSNorm(shape.state_size, shape.norm_eps, device, dtype)
         self.C_norm = RMSNorm(shape.state_size, shape.norm_eps, device, dtype)
         if is_mimo:
-            self.mimo_x = filled("mimo_x", 1 / shape.rank)
-            self.mimo_z = filled("mimo_z", 1)
-            self.mimo_o = filled("mimo_o", 1 / shape.rank)
-        self.D = filled("D", 1)
+            self.mimo_x, self.mimo_z, self.mimo_o = map(empty, ("mimo_x", "mimo_z", "mimo_o"))
+        self.D = empty("D")
         if is_outproj_norm:  # only holds the weight: the scan applies it, head by head
             self.norm = RMSNorm(shape.inner, shape.norm_eps, device, dtype)
+        self._dt_range = dt_min, dt_max, dt_init_floor
+        self._reset_scan_parameters()  # between the projections, so that a seed gives upstream's values
         self.out_proj = nn.Linear(shape.inner, d_model, projection_bias, device, dtype)
+
+    def reset_parameters(self) -> None:
+        """Give every parameter the initial value that the constructor would, as after `to_empty`."""
+        self.in_proj.reset_parameters()
+        self._reset_scan_parameters()
+        self.out_proj.reset_parameters()
+
+    @torch.no_grad()
+    def _reset_scan_parameters(self) -> None:
         for parameter in (self.dt_bias, self.D):
             vars(parameter)["_no_weight_decay"] = True  # read by training code written for upstream
+        if self.dt_bias.is_meta:  # arithmetic on the meta device costs seconds of imports
+            return
+        for name, parameter in self.scan_parameters().items():
+            parameter.fill_(1 / self.shape.rank if name in ("mimo_x", "mimo_o") else 1)
+        low, high, floor = self._dt_range
+        log_dt = torch.rand_like(self.dt_bias.float()) * (math.log(high) - math.log(low)) + math.log(low)
+        dt = log_dt.exp().clamp(min=floor)
+        self.dt_bias.copy_(dt + torch.log(-torch.expm1(-dt)))  # the inverse of softplus
 
     @property
     def A_floor(self) -> float:
@@ -133,22 +148,30 @@ class Mamba3(nn.Module):
         """The small parameters, named and ordered as in `shape.parameters`."""
         return {name: attrgetter(name)(self) for name in self.shape.parameters}
 
+    def run_scan(self, proj: Tensor, state: Any, lengths: Any, cu_seqlens: Any) -> tuple[Tensor, LayerState]:
+        """The part of `stream` between `in_proj` and `out_proj`."""
+        if substitute.scan is not None:
+            return substitute.scan(self, proj, state, lengths, cu_seqlens)
+        return scan(proj, self.scan_parameters(), self.shape, state, lengths, cu_seqlens)
+
     def stream(
         self,
         u: Tensor,
-        state: LayerState | None = None,
+        state: Sequence[Tensor] | None = None,
         lengths: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
     ) -> tuple[Tensor, LayerState]:
-        """Continue from `state`, which is left as it was, and return the output and the next state."""
+        """The output for `u`, (batch, time, d_model), and the next state. Gradients flow through both.
+
+        `state` comes from an earlier call, or is None for zeros, and is left as it was. Rows may be padded on
+        the right (`lengths`), or packed into a batch of 1 (`cu_seqlens`) with one state row each.
+        Raises ValueError for a wrong shape, device or length.
+        """
         if u.ndim != 3 or u.shape[-1] != self.d_model:
             raise ValueError(f"the input must have shape (batch, time, {self.d_model}), not {tuple(u.shape)}")
         if lengths is not None and torch.is_grad_enabled():  # NaN padding would reach in_proj's gradient
             u = zero_padding(u, lengths)
-        if substitute.scan is None:
-            y, after = scan(self.in_proj(u), self.scan_parameters(), self.shape, state, lengths, cu_seqlens)
-        else:
-            y, after = substitute.scan(self, self.in_proj(u), state, lengths, cu_seqlens)
+        y, after = self.run_scan(self.in_proj(u), state, lengths, cu_seqlens)
         return self.out_proj(y), after
 
     def forward(
@@ -157,15 +180,31 @@ class Mamba3(nn.Module):
         seq_idx: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         inference_params: Any = None,
-    ) -> Tensor:
-        """Upstream's call. A new sequence starts at each of `cu_seqlens`, or where `seq_idx` changes."""
+        *,
+        state: Sequence[Tensor] | None = None,
+        lengths: Tensor | None = None,
+        return_state: bool = False,
+    ) -> Any:
+        """The output for `u` or, with `return_state`, the output and the next state, as from `stream`.
+
+        A new sequence starts at each of `cu_seqlens`, or where `seq_idx` changes. `inference_params` is
+        upstream's cache, which is updated in place; giving it with the last three arguments is a ValueError.
+        """
+        size = None
         if seq_idx is not None and cu_seqlens is None:
             check_integers("seq_idx", seq_idx, tuple(u.shape[:2]))
             starts = F.pad(seq_idx.diff() != 0, (1, 0), value=True).flatten().nonzero()[:, 0]
-            edges = F.pad(starts, (0, 1), value=seq_idx.numel())
-            return self.forward(u.flatten(0, 1)[None], None, edges, inference_params).view(u.shape)
+            u, size, cu_seqlens = u.flatten(0, 1)[None], u.shape, F.pad(starts, (0, 1), value=seq_idx.numel())
         if inference_params is None:
-            return self.stream(u, cu_seqlens=cu_seqlens)[0]
+            y, state = self.stream(u, state, lengths, cu_seqlens)
+        elif state is not None or lengths is not None or return_state:
+            raise ValueError("inference_params holds the state, so leave out state, lengths and return_state")
+        else:
+            y = self._advance_cache(u, cu_seqlens, inference_params)
+        y = y if size is None else y.view(size)
+        return (y, state) if return_state else y
+
+    def _advance_cache(self, u: Tensor, cu_seqlens: Tensor | None, inference_params: Any) -> Tensor:
         if self.layer_idx is None:
             raise ValueError("inference_params keeps state by layer_idx; give one to the constructor")
         cache = inference_params.key_value_memory_dict
@@ -173,15 +212,15 @@ class Mamba3(nn.Module):
         fresh = inference_params.seqlen_offset == 0
         if self.layer_idx not in cache or (fresh and len(cache[self.layer_idx][0]) != rows):
             cache[self.layer_idx] = self.allocate_inference_cache(rows)
-        return self._advance(u, cache[self.layer_idx], fresh, cu_seqlens)
+        return advance(functools.partial(self.stream, cu_seqlens=cu_seqlens), u, cache[self.layer_idx], fresh)
 
     def step(
         self, u: Tensor, angle_state: Tensor, ssm_state: Tensor, k_state: Tensor, v_state: Tensor, **_: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Upstream's call for one token, (batch, d_model): the output, and the state, updated in place."""
         state = angle_state, ssm_state, k_state, v_state
-        y = self._advance(u[:, None], state)[:, 0] if u.ndim == 2 else self._advance(u, state)
-        return y, *state
+        y = advance(self.stream, u[:, None] if u.ndim == 2 else u, state, fresh=False)
+        return y[:, 0] if u.ndim == 2 else y, *state
 
     def allocate_inference_cache(
         self,
@@ -198,16 +237,6 @@ class Mamba3(nn.Module):
             self.shape, batch_size, weight.device if device is None else device
         )
         return LayerState(angle, ssm, k.to(dtype or weight.dtype), v.to(dtype or weight.dtype))
-
-    def _advance(
-        self, u: Tensor, cache: Sequence[Tensor], fresh: bool = False, cu_seqlens: Tensor | None = None
-    ) -> Tensor:
-        """Update `cache` in place, as a caller's CUDA graph needs. No gradient passes through it."""
-        before = (part.clone() if torch.is_grad_enabled() else part for part in cache)
-        y, after = self.stream(u, None if fresh else LayerState(*before), cu_seqlens=cu_seqlens)
-        for part, value in zip(cache, after, strict=True):
-            part.copy_(value.detach())
-        return y
 
     # The form of A travels in a state dict's metadata, which adds no key and which upstream ignores.
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

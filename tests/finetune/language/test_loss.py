@@ -8,12 +8,24 @@ from mamba3_finetune import Batch, NextTokenLoss
 from mamba3_finetune.device import DTYPES, autocast
 from mamba3_finetune.language import blocks, cross_entropy
 from mamba3_finetune.language.cross_entropy import head_loss
+from mamba3_model.layers import mixer
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_plugins import training
 from mamba3_plugins.cuda import compiler
 from tests.finetune.helpers import small_model, text_batch
 from tests.model.helpers import golden
 from tests.support import CASES, GRADIENT_BOUND, error
+
+BLOCK = ["_NormLinear", "_Linear", "_NormLinear", "_GatedLinear"]
+
+
+def fused_steps(monkeypatch):
+    """A list that the names of the fused steps are added to as they run."""
+    steps = []
+    for name in set(BLOCK):
+        cls = getattr(blocks, name)
+        monkeypatch.setattr(cls, "apply", lambda *x, name=name, f=cls.apply: steps.append(name) or f(*x))
+    return steps
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -63,18 +75,53 @@ def test_fused_blocks_are_as_exact_as_the_modules(kernels, monkeypatch, precisio
         return {name: p.grad for name, p in model.named_parameters()}
 
     want, unfused, device, scans = run("cpu", "f32"), run("cpu", precision), kernels(), []
-    monkeypatch.setattr(blocks, "scan", lambda *args: scans.append(1) or scan_chunked(*args[:4]))
+    monkeypatch.setattr(mixer, "scan", lambda *args: scans.append(1) or scan_chunked(*args[:4]))
+    steps = fused_steps(monkeypatch)
     fused = run(device, precision)
-    assert len(scans) == 2
+    assert len(scans) == 2 and steps == BLOCK * 2
     ours, theirs = ([error(got[name], want[name]) for name in want] for got in (fused, unfused))
     assert max(ours) < max(3 * max(theirs), 1e-4) and median(ours) < max(2 * median(theirs), 1e-4)
 
 
-def test_a_hook_keeps_its_block_unfused(use_kernels):
-    model, residual = small_model(), torch.zeros(1, 1, 16)
+def test_a_hook_keeps_its_step_unfused(use_kernels, monkeypatch):
+    model, steps = small_model(), fused_steps(monkeypatch)
     use_kernels("twin")
+    monkeypatch.setattr(mixer, "scan", lambda *args: scan_chunked(*args[:4]))
     model.backbone.layers[0].mlp.fc1.register_forward_hook(lambda *_: None)
-    assert [blocks._fusable(block, residual) for block in model.backbone.layers] == [False, True]
+    NextTokenLoss()(model, text_batch(0, 1, 3))
+    assert steps == ["_NormLinear", "_Linear", "_GatedLinear", *BLOCK]
+
+
+PARTS = ["", ".norm", ".mixer", ".mixer.in_proj", ".mixer.out_proj", ".norm2", ".mlp", ".mlp.fc1", ".mlp.fc2"]
+
+
+@pytest.mark.parametrize("name", ["", "backbone", "lm_head", *(f"backbone.layers.0{part}" for part in PARTS)])
+def test_no_hook_is_skipped(kernels, monkeypatch, name):
+    def distort(module, args, out):
+        if isinstance(out, torch.Tensor):
+            return out * out
+        return out._replace(logits=2 * out.logits) if not name else (out[0] * out[0], out[1])
+
+    model, batch = small_model(), text_batch(0, 2, 5)
+    model.get_submodule(name).register_forward_hook(distort)
+    want = F.cross_entropy(model(batch.input_ids).logits.flatten(0, 1), batch.labels.flatten())
+    want = want, *torch.autograd.grad(want, list(model.parameters()))
+    device = kernels()
+    monkeypatch.setattr(mixer, "scan", lambda *args: scan_chunked(*args[:4]))
+    got = NextTokenLoss(checkpointing=True)(model.to(device), Batch(*(x.to(device) for x in batch[:2])))
+    got = got, *torch.autograd.grad(got, list(model.parameters()))
+    assert max(error(a, b) for a, b in zip(got, want, strict=True)) < 1e-4
+
+
+def test_checkpointing_draws_the_same_dropout_twice():
+    model, grads = small_model(), []
+    block = model.backbone.layers[0]
+    block.mlp = torch.nn.Sequential(torch.nn.Dropout(), block.mlp)
+    for checkpointing in (False, True):
+        torch.manual_seed(0)
+        loss = NextTokenLoss(checkpointing=checkpointing)(model.train(), text_batch(0, 2, 5))
+        grads.append(torch.autograd.grad(loss, list(model.parameters())))
+    assert all(error(a, b) < 1e-5 for a, b in zip(*grads, strict=True))
 
 
 @pytest.mark.parametrize(

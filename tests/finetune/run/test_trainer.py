@@ -226,7 +226,7 @@ def test_a_whole_step_is_one_cuda_graph_with_the_same_bits(checkpointing):
 
 def test_gradients_computed_in_the_buffer_equal_those_added_to_it(kernels, monkeypatch):
     device = kernels()
-    monkeypatch.setattr(blocks, "scan", lambda *args: scan_chunked(*args[:4]))
+    monkeypatch.setattr("mamba3_model.layers.mixer.scan", lambda *args: scan_chunked(*args[:4]))
 
     def run():
         model, in_place = small_model().to(device), []
