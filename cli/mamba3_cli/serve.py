@@ -2,6 +2,7 @@
 
 import logging
 import os
+from inspect import signature
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 
 def command(
+    context: typer.Context,
     bundle: Annotated[Path, typer.Argument(help="A folder that `mamba3 export` wrote.")],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
@@ -42,28 +44,14 @@ def command(
     from mamba3_runtime.server import Limits, serve
 
     sizes = max_request_mib << 20, max_response_mib << 20, max_request_tokens
+    limits = Limits(*sizes, idle_seconds, memory_bytes=max_memory_mib << 20)
+    options = {key: value for key, value in context.params.items() if key in signature(serve).parameters}
+    if api_key is None:  # not typer's envvar, for which an empty value would silently switch the key off
+        options["api_key"] = os.environ.get("MAMBA3_API_KEY")
     log, progress = logging.getLogger("mamba3_runtime.server"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(progress)
     try:
-        serve(
-            bundle,
-            host=host,
-            port=port,
-            name=name,
-            # Not typer's envvar, for which an empty value would switch the key off without a word.
-            api_key=os.environ.get("MAMBA3_API_KEY") if api_key is None else api_key,
-            state_dir=state_dir,
-            backend=backend,
-            device=device,
-            state_dtype=state_dtype,
-            tokenizer=tokenizer,
-            max_streams=max_streams,
-            max_sequences=max_sequences,
-            max_queue=max_queue,
-            block_tokens=block_tokens,
-            limits=Limits(*sizes, idle_seconds, memory_bytes=max_memory_mib << 20),
-            drain_seconds=drain_seconds,
-        )
+        serve(**options, limits=limits)
     finally:
         log.removeHandler(progress)

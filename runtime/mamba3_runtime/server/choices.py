@@ -8,12 +8,18 @@ from contextlib import ExitStack, closing
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from pydantic_core import to_json
+from starlette.exceptions import HTTPException
+
 from mamba3_runtime.scheduling import Scheduler, Token
+from mamba3_runtime.scheduling.worker import MAX_UNREAD
 from mamba3_runtime.server.openai_schema import CompletionRequest
+from mamba3_runtime.server.protocol import MAX_JSON_VALUES, Limits
 from mamba3_runtime.streams.inputs import Ids
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.tokenizer import Tokenizer
 
+TOKEN_BYTES, _LOGPROB_BYTES, _CHOICE_BYTES = 64, 256, 1 << 13  # estimates, as Python objects
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _SPARE_CHOICES = 8  # queued beyond the number of slots, so that a freed slot is filled at once
 _TOKENS_PER_TURN = 16  # of one choice, before other tasks get the event loop
@@ -37,6 +43,20 @@ def read_prompt(tokenizer: Tokenizer, given: str | list[int], ids: Ids, asked: C
     whole = tokenizer.whole_prefix(given) if asked.max_tokens else len(given)
     ends = accumulate(map(len, map(tokenizer.decoder(special=True).push, given[:-1])))
     return Prompt(ids, whole, tokenizer.decode(given[:whole], special=True), [0, *ends] if scored else ())
+
+
+def check_size(asked: CompletionRequest, prompts: list[Prompt], limits: Limits) -> int:
+    """Refuse too large a response, and return an estimate of the memory that the request takes."""
+    count = asked.n * len(prompts)
+    read, made = asked.n * sum(len(prompt.ids) for prompt in prompts), count * asked.max_tokens
+    echo = asked.n * sum(len(to_json(prompt.echo)) for prompt in prompts)
+    if echo > (limit := limits.response_bytes):
+        raise HTTPException(413, f"the echoed prompts would take {echo} bytes, and the limit is {limit}")
+    held = min(read * asked.echo + made, count * 2 * MAX_UNREAD) if asked.stream else read * asked.echo + made
+    values = 0 if asked.logprobs is None else (asked.logprobs + 1) * held
+    if values > MAX_JSON_VALUES and not asked.stream:
+        raise HTTPException(413, f"{values} logprobs exceed the {MAX_JSON_VALUES} of a response: set stream")
+    return count * _CHOICE_BYTES + (read + made) * TOKEN_BYTES + values * _LOGPROB_BYTES + 2 * echo
 
 
 class Choices:

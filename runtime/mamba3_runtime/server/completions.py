@@ -13,26 +13,11 @@ from starlette.exceptions import HTTPException
 from starlette.responses import StreamingResponse
 
 from mamba3_runtime.scheduling import Scheduler
-from mamba3_runtime.scheduling.worker import MAX_UNREAD
-from mamba3_runtime.server.choices import Choices, Numerals, Prompt, read_prompt
-from mamba3_runtime.server.openai_schema import (
-    MAX_CHOICES,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
-from mamba3_runtime.server.protocol import (
-    MAX_JSON_VALUES,
-    Limits,
-    check_model,
-    describe_error,
-    parse,
-    respond,
-)
+from mamba3_runtime.server import openai_schema as schema
+from mamba3_runtime.server.choices import TOKEN_BYTES, Choices, Numerals, Prompt, check_size, read_prompt
+from mamba3_runtime.server.protocol import Limits, check_model, describe_error, parse, respond
 from mamba3_runtime.streams.inputs import check_ids
 from mamba3_runtime.text.tokenizer import Tokenizer, TooManyTokensError
-
-_CHOICE_BYTES, _TOKEN_BYTES, _LOGPROB_BYTES = 1 << 13, 64, 256  # estimates, as Python objects
 
 
 class OpenAI:
@@ -42,12 +27,7 @@ class OpenAI:
         self._tokenizer = tokenizer or Numerals()
         self._vocab_size = scheduler.runtime.vocab_size
         self._tokenizer.check_fits(self._vocab_size)
-        self._card = {
-            "id": name,
-            "object": "model",
-            "created": int(time.time()),
-            "owned_by": "mamba3-runtime",
-        }
+        self._card = dict(id=name, object="model", created=int(time.time()), owned_by="mamba3-runtime")
 
     def add_routes(self, app: FastAPI) -> None:
         app.add_route("/v1/completions", self.completions, ["POST"])
@@ -72,7 +52,7 @@ class OpenAI:
 
     async def tokenize(self, request: Request) -> Response:
         def work() -> dict[str, Any]:
-            asked = parse(TokenizeRequest, request.state.resources.body)
+            asked = parse(schema.TokenizeRequest, request.state.resources.body)
             ids = self._encode(asked.prompt, self._limits.tokens, asked.add_special_tokens)
             return {"tokens": ids, "count": len(ids)}
 
@@ -80,7 +60,7 @@ class OpenAI:
 
     async def detokenize(self, request: Request) -> Response:
         def work() -> dict[str, Any]:
-            ids = parse(DetokenizeRequest, request.state.resources.body).tokens
+            ids = parse(schema.DetokenizeRequest, request.state.resources.body).tokens
             self._limits.check_tokens(len(ids))
             check_ids(ids, self._vocab_size)
             return {"prompt": self._tokenizer.decode(ids, special=True)}
@@ -90,7 +70,7 @@ class OpenAI:
     async def completions(self, request: Request) -> Response:
         resources = request.state.resources
         asked, prompts = await resources.compute(len(resources.body), self._read, resources.body)
-        resources.reserve(size := self._check_size(asked, prompts))
+        resources.reserve(size := check_size(asked, prompts, self._limits))
         choices = Choices(self._scheduler, self._tokenizer, asked, prompts, resources)
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
         head["model"] = self._name
@@ -99,25 +79,20 @@ class OpenAI:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
             return StreamingResponse(events, 200, headers, "text/event-stream")
         pieces = sorted([piece async for piece in choices], key=lambda piece: piece["index"])
-        return await resources.compute(
-            size // _TOKEN_BYTES, respond, head | {"choices": pieces, "usage": choices.usage}
-        )
+        record = head | {"choices": pieces, "usage": choices.usage}
+        return await resources.compute(size // TOKEN_BYTES, respond, record)
 
-    def _read(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
+    def _read(self, body: bytes) -> tuple[schema.CompletionRequest, list[Prompt]]:
         """Tokenizing stops as soon as the request is known to be too large."""
-        asked, prompts = parse(CompletionRequest, body), []
+        asked, prompts = parse(schema.CompletionRequest, body), []
         check_model(self._name, self._name if asked.model is None else asked.model)
-        if (count := len(asked.prompt) * asked.n) > MAX_CHOICES:
-            raise ValueError(f"the request asks for {count} choices, and the limit is {MAX_CHOICES}")
         asked.sampler(0)  # checks its settings
+        if (count := len(asked.prompt) * asked.n) > schema.MAX_CHOICES:
+            raise ValueError(f"the request asks for {count} choices, and the limit is {schema.MAX_CHOICES}")
         self._limits.check_tokens(tokens := count * asked.max_tokens)
         while asked.prompt:  # so that the lists of ids are not kept beside their arrays
-            given = asked.prompt.pop(0)
-            ids = (
-                self._encode(given, (self._limits.tokens - tokens) // asked.n)
-                if type(given) is str
-                else given
-            )
+            given, room = asked.prompt.pop(0), (self._limits.tokens - tokens) // asked.n
+            ids = self._encode(given, room) if isinstance(given, str) else given
             self._limits.check_tokens(tokens := tokens + asked.n * len(ids))
             prompts.append(read_prompt(self._tokenizer, given, check_ids(ids, self._vocab_size), asked))
         return asked, prompts
@@ -126,32 +101,7 @@ class OpenAI:
         try:
             return self._tokenizer.encode(text, bos=bos, limit=limit)
         except TooManyTokensError as error:
-            message = (
-                f"{error}, and the limit is {self._limits.tokens} for all that a request takes and asks for"
-            )
-            raise HTTPException(413, message) from None
-
-    def _check_size(self, asked: CompletionRequest, prompts: list[Prompt]) -> int:
-        """Refuse too large a response, and return an estimate of the memory that the request takes."""
-        count = asked.n * len(prompts)
-        tokens_in, tokens_out = asked.n * sum(len(prompt.ids) for prompt in prompts), count * asked.max_tokens
-        echo = asked.n * sum(len(to_json(prompt.echo)) for prompt in prompts)
-        if echo > (limit := self._limits.response_bytes):
-            raise HTTPException(413, f"the echoed prompts would take {echo} bytes, and the limit is {limit}")
-        scored = 0 if asked.logprobs is None else tokens_in * asked.echo + tokens_out
-        values = ((asked.logprobs or 0) + 1) * (
-            min(scored, count * 2 * MAX_UNREAD) if asked.stream else scored
-        )
-        if values > MAX_JSON_VALUES and not asked.stream:
-            raise HTTPException(
-                413, f"{values} logprobs are more than the {MAX_JSON_VALUES} of one response: set stream"
-            )
-        return (
-            count * _CHOICE_BYTES
-            + (tokens_in + tokens_out) * _TOKEN_BYTES
-            + values * _LOGPROB_BYTES
-            + 2 * echo
-        )
+            raise HTTPException(413, f"{error}, and a request has {self._limits.tokens} in all") from None
 
 
 async def _compute_response(request: Request, work: Callable[[], Any]) -> Response:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from importlib import metadata
 from typing import Any
 from weakref import WeakValueDictionary
@@ -56,17 +56,13 @@ class KServe:
 
     async def model_metadata(self, request: Request) -> Response:
         self._check_model(request)
-        inputs, outputs = self._list(
-            lambda spec: {"datatype": wire.datatype(spec), "shape": wire.shape(spec)}
-        )
+        inputs, outputs = self._describe_tensors("datatype", "shape")
         head = {"name": self._name, "versions": [VERSION], "platform": _PLATFORM}
         return respond(head | {"inputs": inputs, "outputs": outputs})
 
     async def model_config(self, request: Request) -> Response:
         self._check_model(request)
-        inputs, outputs = self._list(
-            lambda spec: {"data_type": f"TYPE_{wire.datatype(spec)}", "dims": wire.shape(spec)}
-        )
+        inputs, outputs = self._describe_tensors("data_type", "dims", prefix="TYPE_")
         batching = {"max_sequence_idle_microseconds": int(min(1e6 * self._limits.idle_seconds, 2**53))}
         head = {"name": self._name, "platform": _PLATFORM, "max_batch_size": 0}
         return respond(head | {"input": inputs, "output": outputs, "sequence_batching": batching})
@@ -75,13 +71,11 @@ class KServe:
         self._check_model(request)
         manifest, resources = self._manifest, request.state.resources
         body, json_length = resources.body, request.headers.get(wire.JSON_LENGTH)
-        json_size = wire.json_size(body, json_length)
+        work = wire.json_size(body, json_length)
         # A sequence's small request must not overtake its large one while that is parsed in a thread.
-        found = _SEQUENCE_ID.search(body, 0, json_size)
+        found = _SEQUENCE_ID.search(body, 0, work)
         async with self._arrivals.setdefault(bytes(found[1]) if found else object(), asyncio.Lock()):
-            message, arrays = await resources.compute(
-                json_size, wire.decode, body, json_length, manifest.inputs
-            )
+            message, arrays = await resources.compute(work, wire.decode, body, json_length, manifest.inputs)
         options, wanted = message.parameters, wire.wanted_outputs(message, manifest.outputs)
         bare = manifest.kind == LANGUAGE_MODEL  # it takes and gives one array, and others a dict
         inputs, length = check_inputs(manifest, arrays[manifest.inputs[0].name] if bare else arrays)
@@ -101,10 +95,9 @@ class KServe:
             result, length = await self._sequences.feed(key, inputs, length, options)
             head["parameters"] = {"sequence_id": key.id, "sequence_length": length}
         outputs = {manifest.outputs[0].name: result} if bare else result
+        work = size // _COPY_SPEEDUP + json_size
         try:
-            return await resources.compute(
-                size // _COPY_SPEEDUP + json_size, wire.encode, head, wanted, outputs
-            )
+            return await resources.compute(work, wire.encode, head, wanted, outputs)
         except asyncio.CancelledError:  # the client gets no result, and a retry would feed the input twice
             self._sequences.discard(key)
             raise
@@ -129,6 +122,8 @@ class KServe:
             )
         return size, values * _JSON_VALUE_BYTES
 
-    def _list(self, fields: Callable[[TensorSpec], dict[str, Any]]) -> list[list[dict[str, Any]]]:
-        sides = self._manifest.inputs, self._manifest.outputs
-        return [[{"name": spec.name} | fields(spec) for spec in specs] for specs in sides]
+    def _describe_tensors(self, dtype_key: str, shape_key: str, prefix: str = "") -> list[list[dict]]:
+        return [
+            [{"name": x.name, dtype_key: prefix + wire.datatype(x), shape_key: wire.shape(x)} for x in specs]
+            for specs in (self._manifest.inputs, self._manifest.outputs)
+        ]

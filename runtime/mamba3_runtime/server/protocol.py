@@ -21,8 +21,9 @@ from mamba3_runtime.scheduling import OverloadedError, Scheduler
 from mamba3_runtime.scheduling.jobs import StoppedError
 
 M = TypeVar("M", bound=BaseModel)
-MAX_JSON_VALUES = 1 << 21  # in one response, and arrays in one request; each takes the GIL for a moment
-_MAX_JSON_KEYS = 1 << 12  # in one request, where each may become a validation error
+MAX_JSON_VALUES = 1 << 21  # in one response, which is written without releasing the GIL
+# In one request. Many arrays stall the garbage collector, and each key may become a validation error.
+_MAX_JSON_ARRAYS, _MAX_JSON_KEYS = 1 << 18, 1 << 12
 _STATUS = {OverloadedError: 429, NonFiniteError: 422, StoppedError: 503, StreamError: 409, ValueError: 400}
 _OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
@@ -53,8 +54,8 @@ class Limits:
 
 
 def parse(model: type[M], body: bytes | bytearray) -> M:
-    if body.count(b"[") > MAX_JSON_VALUES:
-        raise HTTPException(413, f"the request has more than {MAX_JSON_VALUES} arrays: send flat data")
+    if body.count(b"[") > _MAX_JSON_ARRAYS:
+        raise HTTPException(413, f"the request has more than {_MAX_JSON_ARRAYS} arrays: send flat data")
     keys = 0
 
     def count_keys(record: dict[str, Any]) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenized_whole(embedded, path):
 def test_what_takes_far_more_memory_than_its_json_is_refused(embedded):
     server = embedded(limits={"tokens": 20_000, "response_bytes": 5000}).server
     for path, body, message in [
-        (INFER, b"[" + b"[]," * 2_100_000, "arrays"),
+        (INFER, b"[" + b"[]," * 300_000, "arrays"),
         (COMPLETE, {"prompt": "a"} | dict.fromkeys(map(str, range(5000)), 1), "keys"),
         (COMPLETE, {"prompt": "a" * 1000, "n": 6, "echo": True, "max_tokens": 0}, "echoed"),
         ("/detokenize", {"tokens": [1] * 20_001}, "tokens"),
