@@ -11,7 +11,7 @@ from torch import Tensor
 from benchmarks import peer, timing
 from benchmarks.rows import Row, Work, checked
 from mamba3_model import LayerState
-from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.ops.scan import scan
@@ -70,13 +70,12 @@ def layer(
         [piece.contiguous() for piece in proj.split(time, 1)],
         gpu.flatten_parameters(params, shape),
     )
-    layout = RingLayout(shape, state_dtype)
-    pool = RingPool(layout, zero_parts(layout, proj, batch))
+    (pool,) = StatePool([RingLayout(shape, state_dtype)], batch, proj).layers
     slots = torch.arange(batch, dtype=torch.int32, device="cuda")
     lengths = torch.full_like(slots, time)
 
     def ours() -> list[Tensor]:
-        return [pool.advance(piece, flat, slots, lengths) for piece in pieces]
+        return [pool.scan(shape, piece, flat, slots, lengths) for piece in pieces]
 
     got = torch.cat([*ours(), *ours()], 1)[-1:]
     error = checked(name, got, scan_chunked(proj[-1:].repeat(1, 2, 1).float(), params, shape)[0])

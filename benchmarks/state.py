@@ -14,7 +14,7 @@ from benchmarks.layers import SISO
 from benchmarks.rows import distance
 from benchmarks.sizes import runtime_of
 from mamba3_model import Mamba3LM
-from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_plugins.pools import RingLayout
 
@@ -35,9 +35,10 @@ def steady_input(device: str, steps: int) -> None:
     slots, last = torch.zeros(1, dtype=torch.int32, device=device), []
     for state_dtype in ("f16", "f32"):
         layout, lengths = RingLayout(shape, state_dtype), slots + 1
-        pool = RingPool(layout, zero_parts(layout, flat, 1))
+        (pool,) = StatePool([layout], 1, flat).layers
         outputs = [
-            pool.advance(token.view(1, 1, -1).clone(), flat, slots, lengths) for token in tokens.to(device)
+            pool.scan(shape, token.view(1, 1, -1).clone(), flat, slots, lengths)
+            for token in tokens.to(device)
         ]
         last.append(torch.cat(outputs[-256:]).view(256, shape.heads, -1))
     for head, dt in enumerate(log_dt.exp()):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from mamba3_model import LayerState
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.ops.scan import scan
+from mamba3_plugins.pools import PlainLayout, RingLayout
 from mamba3_plugins.scan import qualify, routes
 from mamba3_plugins.scan.shape import STATE_PARTS
 from tests.support import error
@@ -67,11 +69,17 @@ class Bench:
         return got
 
 
+def pool_for(model, slots, ring_dtype=None):
+    shape, like = model.config.layer_shape, model.lm_head.weight
+    layout = RingLayout(shape, ring_dtype) if ring_dtype else PlainLayout(shape.state_spec)
+    return StatePool([layout] * model.config.n_layer, slots, like)
+
+
 def settled(pool, *slots):
-    """The state in these slots of a RingPool."""
-    pool.settle(torch.tensor(slots, dtype=torch.int32, device=pool.parts.ssm.device))
-    state = LayerState(*(part[list(slots)] for part in pool.parts))
-    return state._replace(ssm=torch.tensor(pool.layout.unpack(state.ssm.cpu().numpy())).to(state.k))
+    """The state in these slots of one layer's pool with rings."""
+    pool.flush(torch.tensor(slots, dtype=torch.int32, device=pool.parts["ssm"].device))
+    state = LayerState(*pool.gather(list(slots)))
+    return state._replace(ssm=torch.tensor(pool.layout.unpack("ssm", state.ssm.cpu().numpy())).to(state.k))
 
 
 def assert_close(got, want, bound):

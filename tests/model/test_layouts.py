@@ -14,7 +14,7 @@ from mamba3_model.inference.fused import FusedLM
 from mamba3_model.layers.blocks import Residual
 from mamba3_model.ops.reference import scan_sequential
 from mamba3_plugins.scan.shape import LayerShape
-from tests.kernels import bench
+from tests.kernels import bench, pool_for
 from tests.support import error
 
 __all__ = ["bench"]
@@ -108,7 +108,9 @@ def test_fla_exports(fla, tmp_path):
 def test_fla_on_the_fused_model(fla, bench):
     folder, want = fla
     fused, ids = (
-        FusedLM(Mamba3LM.from_pretrained(folder).to(bench.torch_device), 1),
+        FusedLM(
+            loaded := Mamba3LM.from_pretrained(folder).to(bench.torch_device), pool_for(loaded, 1, "f32")
+        ),
         IDS.to(bench.torch_device),
     )
     slot = ids.new_zeros(1).int()
@@ -142,7 +144,7 @@ def test_training_blocks_honour_bias_and_epsilon(bench, bias):
 def test_the_fused_model_refuses_code_that_it_would_skip(change, message):
     change(model := Mamba3LM(Mamba3Config.from_dict(FLA)))
     with pytest.raises(ValueError, match=message):
-        FusedLM(model, 1)
+        FusedLM(model, pool_for(model, 1, "f32"))
 
 
 def test_equal_weights_are_saved_as_equal_bytes(tmp_path):

@@ -65,7 +65,7 @@ def test_a_forward_that_a_graph_could_not_replay_runs_without_one(bench, functio
     stream = runtime.open()
     stream.feed(frames(inputs, 0, 1))
     assert_same(stream.feed(frames(inputs, 1)), want)
-    assert not runtime._backend._graphs
+    assert not runtime._backend._recordings
 
 
 @pytest.mark.parametrize("device", DEVICES)

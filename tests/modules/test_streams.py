@@ -48,7 +48,7 @@ def load(request, monkeypatch, tmp_path):
 
     yield load
     for runtime in opened:
-        assert way not in ("twin", "gpu") or runtime._backend._graphs, "nothing was replayed"
+        assert way not in ("twin", "gpu") or runtime._backend._recordings, "nothing was replayed"
         runtime.close()
     if bench:
         bench.check_guards()

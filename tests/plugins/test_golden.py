@@ -11,7 +11,7 @@ from mamba3_model import Mamba3LM
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape
-from tests.kernels import TORCH_DTYPES, settled
+from tests.kernels import TORCH_DTYPES, pool_for, settled
 from tests.support import CASES, GOLDEN, GRADIENT_BOUND, LOGITS_BOUND, ROOT, STATE_BOUND, error, expected
 
 REAL_SCANS = Path(os.environ.get("MAMBA3_REAL_SCANS", ROOT.parent / "shared" / "real-scans"))
@@ -65,7 +65,7 @@ def test_gradients(bench, case, route, dtype):
 @pytest.mark.parametrize("case, dtype", list(zip(CASES, ["bf16", "f16", "f32", "bf16", "f32"], strict=True)))
 def test_the_fused_model_by_blocks_steps_and_single_tokens(bench, case, dtype):
     model, ids, want = load(bench, case, "general", dtype)
-    fused = FusedLM(model, 3)
+    fused = FusedLM(model, pool_for(model, 3, "f32"))
 
     def feed(rows, first, last):
         slots = torch.tensor([2, 0], dtype=torch.int32, device=ids.device)[rows]
@@ -76,11 +76,11 @@ def test_the_fused_model_by_blocks_steps_and_single_tokens(bench, case, dtype):
     pieces += [torch.cat([feed([0], t, t + 1), feed([1], t, t + 1)]) for t in range(101, 104)]
     assert error(torch.cat(pieces[2:], 1), want["logits"][:, 101:104]) < LOGITS_BOUND[dtype]
     pieces.append(feed([0, 1], 104, 150))
-    check(torch.cat(pieces, 1), [settled(pool, 2, 0) for pool in fused.pools], want, dtype)
-    assert not any(part[1].any() for layer in fused.state for part in layer)
+    check(torch.cat(pieces, 1), [settled(pool, 2, 0) for pool in fused.pool.layers], want, dtype)
+    assert not any(part[1].any() for layer in fused.pool.layers for part in layer.parts.values())
     slots, positions = (torch.tensor(x, device=ids.device) for x in ([1, 0], [[8, 2], [0, 5]]))
-    for part in fused.by_slot:
-        part.zero_()
+    for slot in range(3):
+        fused.pool.clear(slot)
     for count in (2, 0):
         got = fused(ids[:, :9], slots.int(), torch.full_like(slots.int(), 9), positions[:, :count])
         assert got.shape == (2, count, want["logits"].shape[2])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mamba3_model import LayerState
-from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_plugins.pools import RingLayout
@@ -27,9 +27,9 @@ class Streams:
         self.bench, self.shape, self.dtype, self.calls = bench, shape, dtype, 0
         proj, self.params, state = bench.inputs(shape, dtype, slots, 1)
         layout = RingLayout(shape, state_dtype)
-        self.pool = RingPool(layout, zero_parts(layout, proj, slots))
-        stored = state._replace(ssm=torch.tensor(layout.pack(state.ssm.cpu().numpy())))
-        for part, value in zip(self.pool.parts, stored, strict=True):
+        (self.pool,) = StatePool([layout], slots, proj).layers
+        stored = state._replace(ssm=torch.tensor(layout.pack("ssm", state.ssm.cpu().numpy())))
+        for part, value in zip(self.pool.parts.values(), stored, strict=True):
             part.copy_(value)
         self.state = LayerState(*(part.double() for part in state))
         self.got, self.want = [], []
@@ -38,7 +38,9 @@ class Streams:
         self.calls += 1
         proj = self.bench.inputs(self.shape, self.dtype, len(slots), max(*lengths, 1), self.calls)[0]
         slots, lengths = (torch.tensor(x, dtype=torch.int32, device=proj.device) for x in (slots, lengths))
-        got = self.pool.advance(proj, gpu.flatten_parameters(self.params, self.shape), slots, lengths)
+        got = self.pool.scan(
+            self.shape, proj, gpu.flatten_parameters(self.params, self.shape), slots, lengths
+        )
         before = LayerState(*(part[slots] for part in self.state))
         want, after = scan_chunked(proj.double(), self.params, self.shape, before, lengths)
         for part, value in zip(self.state, after, strict=True):
@@ -83,7 +85,7 @@ def test_steps_go_round_the_ring_and_settle_from_every_place(bench, route, shape
 def test_a_head_writes_its_state_every_eighth_step_and_heads_take_turns(bench, route, shape, dtype):
     bench.use(route, shape, dtype)
     streams, written = Streams(bench, shape, dtype, slots=1), []
-    ssm = streams.pool.parts.ssm[0, :, : 64 * 128]
+    ssm = streams.pool.parts["ssm"][0, :, : 64 * 128]
     for step in range(16):
         before = ssm.clone()
         streams.feed([0], [1])
@@ -97,13 +99,15 @@ def test_idle_rows_keep_their_bytes_and_garbage_stays_within_its_slot(bench, rou
     streams = Streams(bench, shape, dtype)
     for _ in range(2):
         streams.feed([0, 1, 2], [1, 1, 1])
-    streams.pool.parts.ssm[2].view(torch.int32).fill_(0x7F7F7F7F)
-    before = [part[1].clone() for part in streams.pool.parts]
+    streams.pool.parts["ssm"][2].view(torch.int32).fill_(0x7F7F7F7F)
+    before = [part[1].clone() for part in streams.pool.parts.values()]
     for length in (1, 1, 4):
         streams.feed([2, 1, 0], [length, 0, length])
         got, want = (outputs[-1].view(3, -1)[1:] for outputs in (streams.got, streams.want))
         assert error(got, want) < SCAN_BOUND[dtype]
-    assert all(torch.equal(part[1], old) for part, old in zip(streams.pool.parts, before, strict=True))
+    assert all(
+        torch.equal(part[1], old) for part, old in zip(streams.pool.parts.values(), before, strict=True)
+    )
 
 
 @cases(("small", "general", SMALL, "f32"))
@@ -118,11 +122,11 @@ def test_an_f16_state_takes_in_what_is_far_below_its_last_place(bench, route, sh
     proj, flat = token.repeat(1, time, 1), gpu.flatten_parameters(streams.params, shape)
     before = settled(streams.pool, 0)
     for _ in range(calls):
-        streams.pool.advance(proj, flat, slots, slots + time)
+        streams.pool.scan(shape, proj, flat, slots, slots + time)
     want = scan_chunked(token.repeat(1, time * calls, 1).double(), streams.params, shape, before)[1]
     assert error(settled(streams.pool, 0).ssm - before.ssm, want.ssm - before.ssm) < 0.1
 
 
 def test_a_state_past_the_range_of_f16_is_refused():
     with pytest.raises(ValueError, match="65,504"):
-        RingLayout(SMALL, "f16").pack(np.full(SMALL.state["ssm"], 1e5, np.float32))
+        RingLayout(SMALL, "f16").pack("ssm", np.full(SMALL.state["ssm"], 1e5, np.float32))

@@ -12,15 +12,16 @@ from hypothesis import strategies as st
 
 from mamba3_runtime import BackendUnavailableError, Runtime
 from mamba3_runtime.backends import ort, ort_cuda, unavailable
-from mamba3_runtime.backends.pytorch import backend as torch_backend
-from mamba3_runtime.backends.pytorch.staging import Shape, bucket
+from mamba3_runtime.backends.pytorch import graphs
+from mamba3_runtime.backends.pytorch.graphs import bucket
+from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.folder import Bundle
 from tests.runtime.targets import ORT, TEXT_BUNDLE, TORCH_TARGETS, tokens
 
 
 @given(st.integers(1, 1500), st.integers(1, 80), st.booleans())
 def test_a_bucket_holds_its_call_and_is_its_own_bucket(rows, time, last_only):
-    shape = Shape(rows, time, 1 if last_only else time)
+    shape = Size(rows, time, 1 if last_only else time)
     if padded := bucket(shape):
         assert all(size <= room < 2 * size for size, room in zip(shape, padded, strict=True))
         assert bucket(padded) == padded
@@ -29,13 +30,13 @@ def test_a_bucket_holds_its_call_and_is_its_own_bucket(rows, time, last_only):
 
 
 def test_decoding_needs_few_graphs():
-    assert len({bucket(Shape(rows, 1, 1)) for rows in range(1, 129)}) == 15
+    assert len({bucket(Size(rows, 1, 1)) for rows in range(1, 129)}) == 15
 
 
 @pytest.mark.parametrize("target", TORCH_TARGETS)
 @pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_RECORDINGS", 2, 2), ("MAX_RECORDED_BYTES", 1, 1)])
 def test_recordings_are_bounded_and_made_again(runtime, judge, monkeypatch, limit, value, kept):
-    monkeypatch.setattr(torch_backend, limit, value)
+    monkeypatch.setattr(graphs, limit, value)
     stream, history = runtime.open(), []
     for length in (1, 2, 3, 7, 1, 20, 2, 1, 1):
         history += tokens(length)
@@ -67,11 +68,11 @@ def test_onnxruntime_copies_no_state_while_the_batch_stays_the_same(runtime, mon
     streams, alone = [runtime.open() for _ in range(3)], runtime.open()
     runtime.feed(dict.fromkeys(streams, (1,)))
     with monkeypatch.context() as patch:
-        patch.setattr(runtime._backend, "_gather", lambda places: pytest.fail("state was copied"))
+        patch.setattr(runtime._backend.pool, "_gather", lambda places: pytest.fail("state was copied"))
         for ids in ([2], [3, 4]):
             runtime.feed(dict.fromkeys(streams, ids))
             alone.feed(ids)
-    old = weakref.ref(runtime._backend._places[streams[0]._slot][0].tensors[1])
+    old = weakref.ref(runtime._backend.pool._places[streams[0]._slot][0].tensors[1])
     runtime.feed(dict.fromkeys(streams[1:], (1,)))
     assert old() is None  # the idle stream keeps only its own rows
 
@@ -91,12 +92,12 @@ class BoundOnTheHost(ort_cuda.OrtCudaBackend):
 
     _open = ort.OrtBackend._open
 
-    def _copy(self, copies):
-        for copy in copies:
-            ctypes.memmove(*copy)
 
+def test_bound_state_gives_the_same_bits_as_plain_state(monkeypatch):
+    monkeypatch.setattr(
+        ort_cuda.CudaStackPool, "_copy", lambda _, copies: [ctypes.memmove(*x) for x in copies]
+    )
 
-def test_bound_state_gives_the_same_bits_as_plain_state():
     def run(runtime):
         a, b, c = (runtime.open() for _ in range(3))
         calls = [{a: [1, 2], b: [3, 4, 5], c: [6, 7]}, {c: [1], a: [2]}, {c: [3], a: [4]}, {b: [5]}]

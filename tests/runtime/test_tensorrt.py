@@ -52,9 +52,9 @@ def test_decode_replays_one_graph_for_each_bucket(runtime, monkeypatch):
     streams = [runtime.open() for _ in range(8)]
     for count in range(1, 9):
         runtime.sample(dict.fromkeys(streams[:count], (count,)))
-    assert {rows: bool(lane.graph) for rows, lane in runtime._backend._lanes.items()} == dict.fromkeys(
-        (1, 2, 4, 6), True
-    )
+    assert {
+        rows: bool(binding.graph) for rows, binding in runtime._backend._decoders.items()
+    } == dict.fromkeys((1, 2, 4, 6), True)
     runtime.feed({streams[0]: tokens(9)})
     monkeypatch.setattr(Context, "enqueue", lambda *_: pytest.fail("TensorRT was called"))
     for count in range(1, 9):
@@ -117,7 +117,7 @@ def test_blocks_cover_every_row_in_order_within_the_engines_limits(runtime):
     @given(st.lists(st.integers(0, 3) | st.integers(0, 400), max_size=20), st.booleans())
     def check(lengths, last_only):
         fed = [0] * len(lengths)
-        for block in runtime._plan([[0] * length for length in lengths], last_only):
+        for block in runtime._batcher.plan(lengths, last_only):
             time = max(length for _, _, length in block)
             assert time <= standin.LIMITS["prefill_tokens"]
             assert len(block) <= standin.LIMITS["max_batch" if time == 1 else "prefill_batch"]

@@ -8,16 +8,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba3_model.inference.ring_pool import RingPool, zero_parts
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.ops import gpu
-from mamba3_model.ops.reference import LayerState
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
-from mamba3_plugins.pools import RingLayout
 from mamba3_plugins.scan.loader import load_scan
 
 
@@ -34,19 +32,26 @@ class FusedLM:
     Its arguments are not checked: they are on the device, and `Runtime` has checked them on the host.
     """
 
-    def __init__(self, model: Mamba3LM, slots: int, state_dtype: str = "f32") -> None:
+    def __init__(self, model: Mamba3LM, pool: StatePool) -> None:
         _check_plain(model)
-        self.model, self.slots, config, head = model, slots, model.config, model.lm_head.weight
+        self.model, self.pool, config, head = model, pool, model.config, model.lm_head.weight
         device = gpu.device_of(head)
         if device is None:
             raise ValueError(f"FusedLM needs a model on a GPU, and this one is on {head.device}")
         self.device, self.dtype = device, gpu.DTYPES[head.dtype]
-        layout = RingLayout(config.layer_shape, state_dtype)
-        stacked = zero_parts(layout, head, config.n_layer, slots)
-        self.pools = [RingPool(layout, LayerState(*parts)) for parts in zip(*stacked, strict=True)]
-        self.by_slot = [part.transpose(0, 1) for part in stacked]  # so that a few calls clear or copy one
-        self.state = [pool.parts for pool in self.pools]
         self.norm_settings = not config.rms_norm, config.norm_eps
+        self.read_weights()
+        matvecs = [linear.matvec for linear in self.linears.values()]
+        self._matvec_tokens = 1 if all(matvecs) else 0  # the most tokens that `_MatvecSteps` take
+        plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
+        plans += filter(None, matvecs) if self._matvec_tokens else []
+        plans += [dense.swiglu(self.dtype, 1, config.mlp_width)] if config.mlp_width else []
+        device.load(*(kernel for plan in plans for kernel in plan.kernels))
+        load_scan(device, config.layer_shape, self.dtype)
+
+    def read_weights(self) -> None:
+        """Small parameters are copied, so call this after they change. It can be captured too."""
+        model = self.model
         self.linears: dict[nn.Module, _Linear] = {}
         self.norms: dict[nn.Module, dict[str, Tensor]] = {}
         self.scans: dict[nn.Module, Tensor] = {}
@@ -60,13 +65,6 @@ class FusedLM:
             if block.mlp is not None:
                 self._prepare("gate", block.mlp.fc1, block.norm2)
                 self._prepare("add", block.mlp.fc2)
-        matvecs = [linear.matvec for linear in self.linears.values()]
-        self._matvec_tokens = 1 if all(matvecs) else 0  # the most tokens that `_MatvecSteps` take
-        plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
-        plans += filter(None, matvecs) if self._matvec_tokens else []
-        plans += [dense.swiglu(self.dtype, 1, config.mlp_width)] if config.mlp_width else []
-        device.load(*(kernel for plan in plans for kernel in plan.kernels))
-        load_scan(device, config.layer_shape, self.dtype)
 
     def _prepare(self, kind: str, linear: nn.Linear, norm: nn.Module | None = None) -> None:
         """Put a linear layer, and the norm before it, into the form that the kernels read."""
@@ -84,7 +82,9 @@ class FusedLM:
         backbone, head = self.model.backbone, self.model.lm_head
         kind = _MatvecSteps if 0 < input_ids.numel() <= self._matvec_tokens else _GemmSteps
         steps = kind(self, slots, lengths, positions, input_ids.shape[1])
-        residual, _ = steps.run(backbone.layers, backbone.embedding(input_ids).flatten(0, 1), self.pools)
+        residual, _ = steps.run(
+            backbone.layers, backbone.embedding(input_ids).flatten(0, 1), self.pool.layers
+        )
         return steps.logits(residual, backbone.norm_f, head)
 
 
@@ -100,7 +100,8 @@ class _PoolSteps(Steps):
 
     def scan(self, mixer: Mamba3, proj: Tensor, state: Any) -> tuple[Tensor, Any]:
         proj = proj.view(self.slots.shape[0], self.time, -1)
-        return state.advance(proj, self.fused.scans[mixer], self.slots, self.lengths).flatten(0, 1), None
+        out = state.scan(mixer.shape, proj, self.fused.scans[mixer], self.slots, self.lengths)
+        return out.flatten(0, 1), None
 
 
 class _GemmSteps(_PoolSteps):
@@ -109,7 +110,7 @@ class _GemmSteps(_PoolSteps):
     kept: Tensor | None = None  # after the last scan, no state needs the tokens whose logits are not wanted
 
     def scan(self, mixer: Mamba3, proj: Tensor, state: Any) -> tuple[Tensor, Any]:
-        if state is self.fused.pools[-1] and (self.time > 1 or self.positions.shape[1] != 1):
+        if state is self.fused.pool.layers[-1] and (self.time > 1 or self.positions.shape[1] != 1):
             rows = torch.arange(len(self.positions), device=proj.device)
             self.kept = (self.positions + self.time * rows[:, None]).flatten()
         return super().scan(mixer, proj, state)

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.interception import intercepted
 from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.ops import gpu
-from mamba3_model.ops.reference import LayerState
 from mamba3_model.ops.scan import scan
-from mamba3_plugins.scan.loader import load_scan
 
 
 @dataclass(frozen=True)
@@ -68,47 +65,19 @@ def _swap(x: Tensor, factors: tuple[int, int, int]) -> Tensor:
     return x.reshape(*factors, *x.shape[1:]).transpose(0, 1).reshape(x.shape)
 
 
-class PooledLayers:
-    """`slots` streams' state for a module's layers, where they are. Each part is (slots, rows, ...).
-
-    The pools are plain: a ring's tokens would be read with whatever weights the module has by then.
-    """
-
-    def __init__(self, module: nn.Module, uses: Sequence[Use], slots: int) -> None:
-        self.state: list[LayerState] = []
-        self._pools: list[LayerState] = []  # the same memory, as (slots * rows, ...)
-        self._offsets: list[Tensor] = []
-        for use in uses:
-            if use.index is not None:
-                layer: Any = module.get_submodule(use.name)
-                self._pools.append(LayerState.zeros(layer.shape, slots * use.rows, layer.D.device))
-                self.state.append(LayerState(*(x.unflatten(0, (slots, use.rows)) for x in self._pools[-1])))
-                self._offsets.append(torch.arange(use.rows, dtype=torch.int32, device=layer.D.device))
-
-    def advance(self, slots: Tensor, use: Use, layer: Mamba3, proj: Tensor, lengths: Tensor | None) -> Tensor:
-        """An `Advance`, given the streams' int32 slots. On the kernels it never synchronises."""
-        params, shape = layer.scan_parameters(), layer.shape
-        if use.index is None or lengths is None:
-            return scan(proj, params, shape)[0]
-        pool = self._pools[use.index]
-        if use.rows > 1:
-            slots = self._offsets[use.index].add(slots[:, None], alpha=use.rows).flatten()
-        if proj.dtype in gpu.DTYPES and (device := gpu.device_of(proj)):
-            out = gpu.empty((*proj.shape[:2], shape.inner), proj.dtype, proj)
-            gpu.run(
-                device,
-                load_scan(device, shape, gpu.DTYPES[proj.dtype]).forward(proj.shape[0], proj.shape[1]),
-                proj=gpu.readable(proj),
-                params=gpu.flatten_parameters(params, shape),
-                out=out,
-                slots=slots,
-                lengths=lengths.contiguous(),
-                capacity=len(pool.ssm),
-                **pool._asdict(),
-            )
-            return out
-        slots = slots.long()  # rows of length 0 share a spare slot, and write back what they read
-        out, after = scan(proj, params, shape, LayerState(*(part[slots] for part in pool)), lengths)
-        for part, value in zip(pool, after, strict=True):
-            part[slots] = value.float()
-        return out
+def advance_in_pool(
+    pool: StatePool, slots: Tensor, use: Use, layer: Mamba3, proj: Tensor, lengths: Tensor | None
+) -> Tensor:
+    """An `Advance`, given a pool of plain layouts and int32 slots. On the kernels it never synchronises."""
+    params, shape = layer.scan_parameters(), layer.shape
+    if use.index is None or lengths is None:
+        return scan(proj, params, shape)[0]
+    own = pool.layers[use.index]
+    rows = own.rows_of(slots)
+    if proj.dtype in gpu.DTYPES and gpu.device_of(proj):
+        flat = gpu.flatten_parameters(params, shape)
+        return own.scan(shape, gpu.readable(proj), flat, rows, lengths.contiguous())
+    # Rows of length 0 share a spare slot, and write back what they read.
+    out, after = scan(proj, params, shape, own.gather(rows), lengths)
+    own.scatter(rows, after)
+    return out

@@ -1,28 +1,47 @@
-"""How a long-lived pool stores S: each head's is followed by a ring of recent tokens. See ring.cuh."""
+"""State pools: every stream's state in numbered slots, and the layouts in which a layer's is stored."""
 
 from __future__ import annotations
 
 import functools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
-from mamba3_plugins.scan import routes
-from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape
+from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan.shape import LayerShape
+from mamba3_plugins.state import StateSpec
 
-# The first word of a `struct Pool`. A plain pool holds the four parts of the state and nothing else.
+# The first word of the kernels' `struct Pool`, which tells them the layout.
 PLAIN_TAG = int.from_bytes(b"M3POOL1", "little")
 RING_TAGS = {"f32": int.from_bytes(b"M3POOL2", "little"), "f16": int.from_bytes(b"M3POOL3", "little")}
-_PIECES = 16  # blocks that share one row of one tensor of state
+_PIECES = 16  # thread blocks that share one row of one state tensor
+
+
+@dataclass(frozen=True)
+class PlainLayout:
+    """Any layer's state, stored as the layer declares it."""
+
+    state_spec: tuple[StateSpec, ...]
+    rows: int = 1  # per stream
+    tag = PLAIN_TAG
+
+    @property
+    def parts(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each float32 tensor that stores one row. All zeros is a new stream."""
+        return {spec.name: spec.shape for spec in self.state_spec}
 
 
 @dataclass(frozen=True)
 class RingLayout:
+    """A Mamba-3 layer's state, with a ring buffer of recent tokens after each head's matrix: see ring.cuh."""
+
     shape: LayerShape
-    state_dtype: str = "f32"  # of S
+    state_dtype: str = "f32"  # of the state matrix
+    rows: int = 1  # per stream
 
     @property
     def tag(self) -> int:
@@ -30,22 +49,30 @@ class RingLayout:
 
     @property
     def parts(self) -> dict[str, tuple[int, ...]]:
-        """One slot, as float32 arrays. All zeros is a new stream."""
+        """The shape of each float32 tensor that stores one row. All zeros is a new stream."""
         floats = ceil_div(self._elements, 64) * 16 * self._type.itemsize + routes.ring_floats(self.shape)
         return self.shape.state | {"ssm": (self.shape.heads, floats)}
 
-    def pack(self, ssm: np.ndarray) -> np.ndarray:
-        """(..., H, P, N) as the pool stores it, with empty rings."""
-        stored = np.zeros((*ssm.shape[:-2], self.parts["ssm"][1]), np.float32)
+    def flush(self, rows: int) -> Plan:
+        """The launch that adds these many rows' rings to their matrices, as `unpack` requires."""
+        return forward.settle(self.shape, rows)
+
+    def pack(self, name: str, value: np.ndarray) -> np.ndarray:
+        """One of the declared tensors in its stored form, with empty rings."""
+        if name != "ssm":
+            return value
+        stored = np.zeros((*value.shape[:-2], self.parts["ssm"][1]), np.float32)
         values = stored.view(self._type)[..., : self._elements]
         with np.errstate(over="ignore"):
-            values[:] = ssm.reshape(values.shape)
-        if self.state_dtype == "f16" and np.isinf(values).sum() > np.isinf(ssm).sum():
+            values[:] = value.reshape(values.shape)
+        if self.state_dtype == "f16" and np.isinf(values).sum() > np.isinf(value).sum():
             raise ValueError("this state has values past f16's 65,504: restore it with state_dtype='f32'")
         return stored
 
-    def unpack(self, stored: np.ndarray) -> np.ndarray:
-        """The other way, once the rings have been settled."""
+    def unpack(self, name: str, stored: np.ndarray) -> np.ndarray:
+        """The inverse of `pack`."""
+        if name != "ssm":
+            return stored
         values = stored.view(self._type)[..., : self._elements].astype(np.float32)
         return values.reshape(*stored.shape[:-1], *self.shape.state["ssm"][1:])
 
@@ -58,27 +85,48 @@ class RingLayout:
         return np.dtype(np.float16 if self.state_dtype == "f16" else np.float32)
 
 
-def pack_state(layouts: Sequence[RingLayout], state: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """A stream's parts, layer after layer, as their pools store them. No layouts means plain pools."""
-    parts = list(state)
-    for index, layout in enumerate(layouts):
-        parts[_ssm_at(index)] = layout.pack(parts[_ssm_at(index)])
-    return parts
+Layout = PlainLayout | RingLayout
 
 
-def unpack_state(layouts: Sequence[RingLayout], stored: Sequence[np.ndarray]) -> list[np.ndarray]:
-    parts = list(stored)
-    for index, layout in enumerate(layouts):
-        parts[_ssm_at(index)] = layout.unpack(parts[_ssm_at(index)])
-    return parts
+class Pool(ABC):
+    """The state of `slots` streams, with one layout per layer. Subclasses supply the memory.
 
+    A stream's state is read and written as the layers declare it: one float32 array of shape (rows, ...) for
+    each of each layer's tensors, in order.
+    """
 
-def _ssm_at(layer: int) -> int:
-    return len(STATE_PARTS) * layer + STATE_PARTS.index("ssm")
+    def __init__(self, layouts: Sequence[Layout], slots: int) -> None:
+        self.layouts, self.slots = list(layouts), slots
+        self._entries = [(layout, name) for layout in layouts for name in layout.parts]
+        self.shapes = [(layout.rows, *layout.parts[name]) for layout, name in self._entries]  # of one slot
+
+    def read(self, slot: int) -> list[np.ndarray]:
+        """The slot's state, in arrays that later calls leave alone."""
+        stored = zip(self._entries, self._download(slot), strict=True)
+        return [own.unpack(name, x) if isinstance(own, RingLayout) else x for (own, name), x in stored]
+
+    def write(self, slot: int, state: Sequence[np.ndarray]) -> None:
+        given = zip(self._entries, state, strict=True)
+        self._upload(
+            slot, [own.pack(name, x) if isinstance(own, RingLayout) else x for (own, name), x in given]
+        )
+
+    @abstractmethod
+    def clear(self, slot: int) -> None: ...
+
+    @abstractmethod
+    def copy(self, source: int, target: int) -> None: ...
+
+    @abstractmethod
+    def _download(self, slot: int) -> list[np.ndarray]:
+        """Flush the slot's rings, and copy its tensors to the host."""
+
+    @abstractmethod
+    def _upload(self, slot: int, stored: list[np.ndarray]) -> None: ...
 
 
 @functools.lru_cache(maxsize=1024)
 def move_state(parts: int, rows: int, back: bool) -> Plan:
-    """State from its slots into a batch or, if `back`, from a batch into its slots: see move_state.cu."""
+    """Gathers state from its slots into a batch or, if `back`, scatters it to them: see move_state.cu."""
     kernel = Kernel.of("pools/move_state", 128, DTYPE=dtype_constant("f32"), PIECES=_PIECES)
     return Plan((Launch(kernel, parts * rows * _PIECES, {"rows": rows, "back": back}),))

@@ -1,11 +1,14 @@
-"""Choosing a back end. None of their libraries is imported until it is a real candidate."""
+"""Choosing a back end. A new one is a subclass of `Backend` and a row of `CANDIDATES`."""
 
 from __future__ import annotations
 
 import logging
+import pkgutil
 import re
 import warnings
+from collections.abc import Callable
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import mamba3_plugins
 from mamba3_plugins.cuda.queues import NoSuchGpuError, Queue
@@ -19,52 +22,71 @@ from mamba3_runtime.errors import BackendUnavailableError
 
 __all__ = ["CANDIDATES", "Backend", "open_backend", "unavailable"]
 
-# (back end, kind of device), in the order that `auto` tries them.
-CANDIDATES = (
-    ("tensorrt", "cuda"),
-    ("torch", "cuda"),
-    ("onnxruntime", "cuda"),
-    ("onnxruntime", "cpu"),
-    ("torch", "cpu"),
-)
-_EMBEDDABLE = (("tensorrt", "cuda"), ("torch", "cuda"))  # these run our kernels, and take a CUDA stream
-_GPU_EXTRAS = {"torch": "torch,cuda", "onnxruntime": "onnxruntime-gpu"}
 _log = logging.getLogger("mamba3_runtime")
 
 
-def unavailable(name: str, device: str, bundle: Bundle | None = None) -> str | None:
-    """Why this back end can't run on "cpu" or "cuda" here, with the fix, or None if it can."""
-    if name == "tensorrt":
-        try:
-            library.builder()
-        except ImportError as error:
-            return str(error)
-        if bundle is not None and not has_engine(bundle):
-            return f"{bundle.path} has no engine: run `mamba3 build` on it"
-        return mamba3_plugins.unavailable()
-    if name == "torch" and bundle is not None and bundle.manifest.kind == MODULE:
-        return "a bundle holds no Python class: give the module itself to Runtime.from_module"
-    on_gpu = device != "cpu"
-    extra = _GPU_EXTRAS[name] if on_gpu else name
-    if find_spec(name) is None:
-        return f"{name} is not installed: pip install 'mamba3-runtime[{extra}]'"
-    if not on_gpu:
-        return None
-    if name == "onnxruntime":
-        import onnxruntime
+class Candidate(NamedTuple):
+    """One back end on one kind of device. Its library is not imported until it is tried."""
 
-        if "CUDAExecutionProvider" not in onnxruntime.get_available_providers() or not find_spec("cuda"):
-            return (
-                f"it needs the GPU build: pip uninstall onnxruntime && pip install 'mamba3-runtime[{extra}]'"
-            )
-        return None
-    if reason := mamba3_plugins.unavailable():  # first, so that a machine with no GPU never imports torch
-        return reason
+    factory: str  # within this package; it takes (bundle, device, slots)
+    unavailable: Callable[[str, Bundle | None], str | None]
+    runs_kernels: bool = False  # ours, so its factory also takes a CUDA queue and the state's dtype
+
+
+def _missing(package: str, extra: str) -> str | None:
+    return (
+        None if find_spec(package) else f"{package} is not installed: pip install 'mamba3-runtime[{extra}]'"
+    )
+
+
+def _tensorrt_unavailable(device: str, bundle: Bundle | None) -> str | None:
+    try:
+        library.builder()
+    except ImportError as error:
+        return str(error)
+    if bundle is not None and not has_engine(bundle):
+        return f"{bundle.path} has no engine: run `mamba3 build` on it"
+    return mamba3_plugins.unavailable()
+
+
+def _torch_unavailable(device: str, bundle: Bundle | None) -> str | None:
+    if bundle is not None and bundle.manifest.kind == MODULE:
+        return "a bundle holds no Python class: give the module itself to Runtime.from_module"
+    if device == "cpu":
+        return _missing("torch", "torch")
+    if reason := _missing("torch", "torch,cuda") or mamba3_plugins.unavailable():
+        return reason  # so a machine with no GPU never imports torch
     import torch
 
     return (
         None if torch.cuda.is_available() else f"torch {torch.__version__} sees no GPU: install a CUDA build"
     )
+
+
+def _onnxruntime_unavailable(device: str, bundle: Bundle | None) -> str | None:
+    extra = "onnxruntime" if device == "cpu" else "onnxruntime-gpu"
+    if (reason := _missing("onnxruntime", extra)) or device == "cpu":
+        return reason
+    import onnxruntime
+
+    if "CUDAExecutionProvider" in onnxruntime.get_available_providers() and find_spec("cuda"):
+        return None
+    return f"it needs the GPU build: pip uninstall onnxruntime && pip install 'mamba3-runtime[{extra}]'"
+
+
+# By (back end, kind of device), in the order that `auto` tries them.
+CANDIDATES = {
+    ("tensorrt", "cuda"): Candidate("trt:TrtBackend.open", _tensorrt_unavailable, runs_kernels=True),
+    ("torch", "cuda"): Candidate("pytorch.language:LanguageBackend", _torch_unavailable, runs_kernels=True),
+    ("onnxruntime", "cuda"): Candidate("ort_cuda:OrtCudaBackend", _onnxruntime_unavailable),
+    ("onnxruntime", "cpu"): Candidate("ort:OrtBackend", _onnxruntime_unavailable),
+    ("torch", "cpu"): Candidate("pytorch.language:LanguageBackend", _torch_unavailable),
+}
+
+
+def unavailable(name: str, device: str, bundle: Bundle | None = None) -> str | None:
+    """Why this back end can't run on "cpu" or "cuda" here, with the fix, or None if it can."""
+    return CANDIDATES[name, device].unavailable(device, bundle)
 
 
 def open_backend(
@@ -82,21 +104,23 @@ def open_backend(
     wanted, _, index = device.partition(":")
     fitting = [
         (name, kind)
-        for name, kind in (_EMBEDDABLE if special else CANDIDATES)
-        if backend in ("auto", name) and wanted in ("auto", kind)
+        for (name, kind), candidate in CANDIDATES.items()
+        if backend in ("auto", name) and wanted in ("auto", kind) and (candidate.runs_kernels or not special)
     ]
     if not fitting:
-        why = f"{special} needs tensorrt or torch on a GPU" if special else "tensorrt runs only on a GPU"
+        why = f"{special} needs tensorrt or torch on a GPU" if special else f"{backend} runs only on a GPU"
         raise ValueError(f"backend {backend!r} can't run on device {device!r}: {why}")
     has_cpu, reasons = any(kind == "cpu" for _, kind in fitting), []
     for name, kind in fitting:
-        reason = unavailable(name, kind, bundle)
-        if reason is None:
+        if (reason := unavailable(name, kind, bundle)) is None:
+            factory = pkgutil.resolve_name(f"{__name__}.{CANDIDATES[name, kind].factory}")
             try:
-                opened = _construct(
-                    name, kind, int(index) if index else None, stream, bundle, slots, state_dtype
-                )
-            except BackendUnavailableError as error:
+                if CANDIDATES[name, kind].runs_kernels:
+                    queue = Queue(int(index) if index else None, stream)
+                    opened = factory(bundle, f"cuda:{queue.ordinal}", slots, queue, state_dtype)
+                else:
+                    opened = factory(bundle, kind if kind == "cpu" else f"cuda:{int(index or 0)}", slots)
+            except (BackendUnavailableError, NoSuchGpuError) as error:
                 reason = str(error)
                 if (name, kind) != fitting[-1]:
                     warnings.warn(f"passing over {name} on {kind}: {reason}", stacklevel=3)
@@ -108,37 +132,3 @@ def open_backend(
     raise BackendUnavailableError(
         f"backend {backend!r} can't run on device {device!r} ({'; '.join(reasons)})"
     )
-
-
-def _construct(
-    name: str,
-    kind: str,
-    ordinal: int | None,
-    stream: int | None,
-    bundle: Bundle,
-    slots: int,
-    state_dtype: str,
-) -> Backend:
-    queue, device = None, kind if kind == "cpu" else f"cuda:{ordinal or 0}"
-    if (name, kind) in _EMBEDDABLE:
-        try:
-            queue = Queue(ordinal, stream)
-        except NoSuchGpuError as error:
-            raise BackendUnavailableError(str(error)) from None
-        device = f"cuda:{queue.ordinal}"
-    if name == "tensorrt":
-        from mamba3_runtime.backends.trt import TrtBackend
-
-        assert queue is not None
-        return TrtBackend.open(bundle, queue, slots, state_dtype)
-    if name == "torch":
-        from mamba3_runtime.backends.pytorch import TorchBackend
-
-        return TorchBackend(bundle, device, slots, queue, state_dtype)
-    if device == "cpu":
-        from mamba3_runtime.backends.ort import OrtBackend
-
-        return OrtBackend(bundle, device, slots)
-    from mamba3_runtime.backends.ort_cuda import OrtCudaBackend
-
-    return OrtCudaBackend(bundle, device, slots)

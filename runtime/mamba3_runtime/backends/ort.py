@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import onnxruntime
 
+from mamba3_plugins.pools import Layout, Pool
 from mamba3_runtime.backends.base import Backend, Batch
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS
@@ -35,62 +36,90 @@ class Stack(NamedTuple):
 Place = tuple[Stack, int]
 
 
-class OrtBackend(Backend):
-    name = "onnxruntime"
+class StackPool(Pool):
+    """Each slot is a place in a stack."""
 
-    def __init__(self, bundle: Bundle, device: str, slots: int) -> None:
-        super().__init__(bundle.manifest, device, slots)
-        self._shapes = self.manifest.state
-        self._outputs = [output.name for output in self.manifest.outputs]
-        self._next_state = [f"next_{name}" for name in self._shapes]
-        self._weights = bundle.map(WEIGHTS)  # the sessions point into it
-        self._scan = self._open(bundle, GRAPH)
-        files = self.manifest.files
-        weight_bound = device == "cpu" and slots == 1 and files[WEIGHTS].size >= LARGE_WEIGHTS_BYTES
-        skip_step = weight_bound or STEP_GRAPH not in files
-        self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
-        if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
-        self._zero = self._upload([np.zeros(shape, np.float32) for shape in self._shapes.values()])
+    def __init__(self, layouts: Sequence[Layout], slots: int) -> None:
+        super().__init__(layouts, slots)
+        self._zero = Stack([self._to_device(np.zeros(shape, np.float32)) for shape in self.shapes], 1)
         self._places: list[Place] = [(self._zero, 0)] * slots
         self._stacked: set[int] = set()  # the slots that may lie in a stack of several
 
-    def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        feeds = batch.inputs | {"lengths": np.array(batch.lengths, np.int32)}
-        if self.manifest.kind == LANGUAGE_MODEL:
-            feeds["positions"] = batch.positions
-        session = self._step if batch.inputs[self.manifest.timed_input].shape[1] == 1 else self._scan
-        state = self._join([self._places[slot] for slot in batch.slots])
-        outputs, tensors = self._execute(session, feeds, state.tensors)
-        if state.streams > 1:
-            for slot in self._stacked.difference(batch.slots):  # or one idle stream would keep a whole stack
-                self._places[slot] = (self._join([self._places[slot]]), 0)
-            self._stacked = set(batch.slots)
-        state = Stack(tensors, state.streams)
-        for index, slot in enumerate(batch.slots):
-            self._places[slot] = (state, index)
-        return dict(zip(self._outputs, outputs, strict=True))
+    def stack(self, slots: list[int]) -> Stack:
+        """The state of these slots as one batch."""
+        places = [self._places[slot] for slot in slots]
+        first = places[0][0]
+        if first.streams == len(places) and all(s is first and at == i for i, (s, at) in enumerate(places)):
+            return first
+        return Stack(self._gather(places), len(places))
+
+    def replace(self, slots: list[int], tensors: list[Any]) -> None:
+        """Make a run's outputs the state of these slots."""
+        if len(slots) > 1:
+            for slot in self._stacked.difference(slots):  # or one idle stream would keep a whole stack
+                self.copy(slot, slot)
+            self._stacked = set(slots)
+        stack = Stack(tensors, len(slots))
+        for index, slot in enumerate(slots):
+            self._places[slot] = (stack, index)
 
     def clear(self, slot: int) -> None:
         self._places[slot] = (self._zero, 0)
 
     def copy(self, source: int, target: int) -> None:
-        self._places[target] = (self._join([self._places[source]]), 0)
+        self._places[target] = (self.stack([source]), 0)
 
-    def read(self, slot: int) -> list[np.ndarray]:
-        return self._download(self._join([self._places[slot]]))
+    def _download(self, slot: int) -> list[np.ndarray]:
+        return [self._to_host(tensor) for tensor in self.stack([slot]).tensors]
 
-    def write(self, slot: int, state: Sequence[np.ndarray]) -> None:
-        self._places[slot] = (self._upload(state), 0)
+    def _upload(self, slot: int, stored: list[np.ndarray]) -> None:
+        self._places[slot] = (Stack([self._to_device(np.array(x, np.float32)) for x in stored], 1), 0)
+
+    def _gather(self, places: list[Place]) -> list[Any]:
+        return [
+            np.concatenate([stack.tensors[part][at * rows : (at + 1) * rows] for stack, at in places])
+            for part, (rows, *_) in enumerate(self.shapes)
+        ]
+
+    def _to_device(self, array: np.ndarray) -> Any:
+        return array
+
+    def _to_host(self, tensor: Any) -> np.ndarray:
+        return tensor.copy()  # a parked state must not hold on to ONNX Runtime's arena
+
+
+class OrtBackend(Backend):
+    name = "onnxruntime"
+    pool: StackPool
+
+    def __init__(self, bundle: Bundle, device: str, slots: int) -> None:
+        super().__init__(bundle.manifest, device, slots)
+        self._outputs = [output.name for output in self.manifest.outputs]
+        self._state = list(self.manifest.state)
+        self._next_state = [f"next_{name}" for name in self._state]
+        self._weights = bundle.map(WEIGHTS)  # the sessions point into it
+        self._scan = self._open(bundle, GRAPH)
+        weight_bound = device == "cpu" and slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
+        skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
+        self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
+        if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
+        self.pool = self._make_pool([layer.layout() for layer in self.manifest.layers])
+
+    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+        feeds = batch.inputs | {"lengths": np.array(batch.lengths, np.int32)}
+        if self.manifest.kind == LANGUAGE_MODEL:
+            feeds["positions"] = batch.positions
+        session = self._step if batch.inputs[self._timed_input].shape[1] == 1 else self._scan
+        outputs, state = self._execute(session, feeds, self.pool.stack(batch.slots).tensors)
+        self.pool.replace(batch.slots, state)
+        return dict(zip(self._outputs, outputs, strict=True))
 
     def close(self) -> None:
-        del self._scan, self._step, self._places, self._zero, self._weights
+        del self._scan, self._step, self.pool, self._weights
 
-    def _join(self, places: list[Place]) -> Stack:
-        first = places[0][0]
-        if first.streams == len(places) and all(s is first and at == i for i, (s, at) in enumerate(places)):
-            return first
-        return Stack(self._gather(places), len(places))
+    def _make_pool(self, layouts: list[Layout]) -> StackPool:
+        return StackPool(layouts, self.slots)
 
     def _open(self, bundle: Bundle, name: str) -> Any:
         graph = bundle.read(name)
@@ -101,21 +130,9 @@ class OrtBackend(Backend):
             raise BundleError(f"ONNX Runtime {version} can't load {bundle.path / name}: {error}") from None
 
     def _execute(self, session: Any, feeds: dict[str, np.ndarray], state: list[Any]) -> tuple[list, list]:
-        feeds = feeds | dict(zip(self._shapes, state, strict=True))
+        feeds = feeds | dict(zip(self._state, state, strict=True))
         results = session.run(self._outputs + self._next_state, feeds)
         return results[: len(self._outputs)], results[len(self._outputs) :]
-
-    def _gather(self, places: list[Place]) -> list[Any]:
-        return [
-            np.concatenate([stack.tensors[part][at * rows : (at + 1) * rows] for stack, at in places])
-            for part, (rows, *_) in enumerate(self._shapes.values())
-        ]
-
-    def _upload(self, state: Sequence[np.ndarray]) -> Stack:
-        return Stack([np.array(tensor, np.float32) for tensor in state], 1)
-
-    def _download(self, stack: Stack) -> list[np.ndarray]:
-        return stack.tensors
 
 
 def open_session(

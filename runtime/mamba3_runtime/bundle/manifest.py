@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from mamba3_files import atomic_file, read_json
+from mamba3_plugins.pools import Layout, PlainLayout, RingLayout
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 from mamba3_plugins.state import StateSpec
 from mamba3_plugins.tensors import TensorSpec
@@ -53,6 +54,12 @@ class LayerSpec:
     def state_spec(self) -> tuple[StateSpec, ...]:
         """The tensors of one row of state."""
         return self.state if self.shape is None else self.shape.state_spec
+
+    def layout(self, ring_dtype: str | None = None) -> Layout:
+        """How a pool stores this layer's state. A Mamba-3 layer gets rings if `ring_dtype` is given."""
+        if self.shape is None or ring_dtype is None:
+            return PlainLayout(self.state_spec, self.rows)
+        return RingLayout(self.shape, ring_dtype, self.rows)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ import math
 import struct
 import zlib
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +19,13 @@ _HEADER = struct.Struct("<8sI32sQQ4x")  # magic, version, fingerprint, tokens fe
 _CRC = struct.Struct("<I")
 
 
+class Parked(NamedTuple):
+    """A stream's state in host memory."""
+
+    state: list[np.ndarray]  # in the order of `Manifest.state`
+    length: int  # tokens fed
+
+
 def encode(manifest: Manifest, state: Sequence[np.ndarray], length: int) -> bytes:
     tensors = [np.ascontiguousarray(tensor, "<f4").reshape(-1).data for tensor in state]
     size = sum(tensor.nbytes for tensor in tensors)
@@ -28,8 +36,8 @@ def encode(manifest: Manifest, state: Sequence[np.ndarray], length: int) -> byte
     return b"".join([header, *tensors, _CRC.pack(crc)])
 
 
-def decode(manifest: Manifest, snapshot: bytes) -> tuple[list[np.ndarray], int]:
-    """The state, as views of `snapshot`, and the number of tokens behind it."""
+def decode(manifest: Manifest, snapshot: bytes) -> Parked:
+    """The state, as views of `snapshot`."""
     if not isinstance(snapshot, bytes | bytearray | memoryview):
         raise SnapshotError(f"a snapshot is the bytes from `Stream.snapshot`, not {type(snapshot).__name__}")
     data = bytes(snapshot)
@@ -59,4 +67,4 @@ def decode(manifest: Manifest, snapshot: bytes) -> tuple[list[np.ndarray], int]:
             f"{manifest.fingerprint[:12]}): restore it on the bundle that made it"
         )
     parts = np.split(np.frombuffer(data, "<f4", size // 4, _HEADER.size), np.cumsum(counts, dtype=int))[:-1]
-    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)], length
+    return Parked([part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)], length)

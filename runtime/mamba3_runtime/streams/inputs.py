@@ -1,32 +1,19 @@
-"""Checking what callers feed, and packing it into a back end's batch."""
+"""Checking the token ids that callers feed, and the size of a call."""
 
 from __future__ import annotations
 
 import math
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from mamba3_plugins.cuda.arrays import View, is_on_device
 from mamba3_plugins.cuda.queues import Queue
-from mamba3_runtime.backends.base import Batch
-from mamba3_runtime.streams.blocks import Piece
 
 Ids = Sequence[int] | np.ndarray
 MAX_CALL_TOKENS = 1 << 24
-
-
-def check_rows(given: Iterable[Any], vocab_size: int, queue: Queue | None) -> list[Ids]:
-    rows = [
-        ids  # decoding: NumPy's checks would cost more than the rest of the call
-        if type(ids) is list and len(ids) == 1 and type(ids[0]) is int and 0 <= ids[0] < vocab_size
-        else check_ids(ids, vocab_size, queue)
-        for ids in given
-    ]
-    check_total(sum(map(len, rows)))
-    return rows
 
 
 def check_ids(ids: Any, vocab_size: int, queue: Queue | None = None) -> Ids:
@@ -35,9 +22,7 @@ def check_ids(ids: Any, vocab_size: int, queue: Queue | None = None) -> Ids:
     if isinstance(ids, Sequence):
         check_total(len(ids))
     elif not isinstance(ids, np.ndarray) and is_on_device(ids):
-        ids = download(
-            ids, queue, "these token ids"
-        )  # ids are small, and must be checked before anything runs
+        ids = download(ids, queue, "these token ids")  # they must be checked before anything runs
     try:
         array = np.frombuffer(ids, np.uint8) if isinstance(ids, bytes) else np.asarray(ids)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -76,18 +61,3 @@ def check_total(tokens: int) -> None:
         raise ValueError(
             f"{tokens} tokens are more than the {MAX_CALL_TOKENS} of one call: feed them in parts"
         )
-
-
-def pack(block: list[Piece], rows: Sequence[Ids], slots: Sequence[int], last_only: bool) -> Batch:
-    lengths = [piece[2] for piece in block]
-    time = max(lengths)
-    if time == 1:
-        ids = np.array([rows[row][start] for row, start, _ in block], np.int64)[:, None]
-        positions = np.zeros((len(block), 1), np.int64)
-    else:
-        ids = np.zeros((len(block), time), np.int64)
-        for index, (row, start, length) in enumerate(block):
-            ids[index, :length] = rows[row][start : start + length]
-        last = np.array(lengths, np.int64)[:, None] - 1
-        positions = last if last_only else np.minimum(np.arange(time), last)
-    return Batch({"input_ids": ids}, [slots[piece[0]] for piece in block], lengths, positions)

@@ -1,44 +1,49 @@
 """A pool of streams over one back end.
 
 A call is checked whole before anything runs. Its streams are then marked as failed until it has finished, so
-no exception, wherever it lands, leaves a half-advanced stream that looks sound.
+no exception, wherever it lands, leaves a half-advanced stream that looks valid.
 """
 
 from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, overload
 
 import numpy as np
 
-from mamba3_plugins.cuda.arrays import DeviceArray, empty_arrays
 from mamba3_plugins.cuda.queues import stream_handle
+from mamba3_plugins.pools import Pool
 from mamba3_runtime.backends import Backend, open_backend
+from mamba3_runtime.backends.base import OnLaunch
 from mamba3_runtime.bundle import snapshot as snapshots
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.bundle.snapshot import Parked
 from mamba3_runtime.errors import NonFiniteError, PoolFullError, StreamError
-from mamba3_runtime.streams.blocks import Piece
-from mamba3_runtime.streams.frames import check_length, run_frames
-from mamba3_runtime.streams.inputs import Ids, check_rows, check_total, pack
-from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
-from mamba3_runtime.text.sampling import GREEDY, NON_FINITE, Draw, Sampler, is_whole
+from mamba3_runtime.streams.batching import FrameBatcher, TokenBatcher
+from mamba3_runtime.streams.inputs import Ids
+from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, Tokens
+from mamba3_runtime.text.sampling import GREEDY, Draw, Sampler, is_whole
 from mamba3_runtime.text.tokenizer import Tokenizer
 
 MAX_STREAMS = 1 << 16
-MAX_RESULT_BYTES = 8 << 30
-_BLOCK_LOGITS_BYTES = 256 << 20
 _INTERRUPTED = "was in a call that failed or was interrupted"
 _WENT_NON_FINITE = "gave NaN or infinity"
 
-T = TypeVar("T")
-
 
 class Runtime:
-    """A loaded bundle and the state of its streams. Safe to share between threads; calls take turns."""
+    """A loaded model and the state of its streams. Threads may share one; their calls run one at a time.
+
+    Attributes:
+        backend, device: The back end that was chosen, and "cpu" or "cuda:N".
+        max_streams: How many streams may be open at once.
+        vocab_size: A language model's, without padding. It is 0 for any other module.
+        inputs, outputs: The name, dtype and shape of each array that a call takes and gives.
+        manifest: The bundle's manifest, or what a live module's would be.
+    """
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         """Use `Runtime.load` or `Runtime.from_module`."""
@@ -47,14 +52,13 @@ class Runtime:
         self._lock = threading.Lock()
         self._closed = False
         self._free = list(reversed(range(backend.slots)))
-        self._is_module = bundle.manifest.kind != LANGUAGE_MODEL
-        self._width = 1 if self._is_module else bundle.manifest.outputs[0].shape[0]
-        self._block_logits = max(1, _BLOCK_LOGITS_BYTES // (4 * self._width))
+        self.manifest = manifest = bundle.manifest
+        self._batcher = (TokenBatcher if manifest.kind == LANGUAGE_MODEL else FrameBatcher)(backend)
         self.backend = backend.name
         self.device = backend.device
         self.max_streams = backend.slots
-        self.vocab_size = bundle.manifest.vocab_size or 0
-        self.inputs, self.outputs = bundle.manifest.inputs, bundle.manifest.outputs
+        self.vocab_size = manifest.vocab_size or 0
+        self.inputs, self.outputs = manifest.inputs, manifest.outputs
 
     @classmethod
     def load(
@@ -67,10 +71,19 @@ class Runtime:
         cuda_stream: Any = None,
         state_dtype: str = "f32",
     ) -> Runtime:
-        """`backend` is auto, tensorrt, torch or onnxruntime; `device` is auto, cpu, cuda or cuda:N.
+        """Load a bundle. Later changes to its folder have no effect on the runtime.
 
-        `cuda_stream`, a stream or its handle, is where the work is queued. It must outlive the runtime.
-        On a GPU, a `state_dtype` of f16 makes streams smaller and large batches faster, and less exact.
+        Args:
+            path: The folder that export wrote.
+            backend: auto, tensorrt, torch or onnxruntime.
+            max_streams: How many streams may be open at once.
+            device: auto, cpu, cuda or cuda:N.
+            cuda_stream: The CUDA stream, or its handle, to queue work on. It must outlive the runtime.
+            state_dtype: f32 or, on a GPU, f16, which is smaller, faster at large batches, and less exact.
+
+        Raises:
+            BundleError: The bundle is missing, damaged or too new, or was replaced while it was being read.
+            BackendUnavailableError: The back end can't run here.
         """
         stream = None if cuda_stream is None else stream_handle(cuda_stream)
         slots, bundle = _check_slots(max_streams), Bundle(path)
@@ -86,11 +99,12 @@ class Runtime:
         whole_sequence: bool = False,
         cuda_graphs: bool = True,
     ) -> Runtime:
-        """Stream a live torch module where it is: on our kernels on a GPU, and on the reference on a CPU.
+        """Stream a torch module on its own device. Each call uses its weights as they are then.
 
-        It is checked as `export` checks it, and takes the same `example_inputs` and `whole_sequence`.
+        `example_inputs` and `whole_sequence` are as for `export`. Without `cuda_graphs`, a module's `forward`
+        runs on every call. Raises ValueError, with the cause, for a module that `export` would refuse.
         """
-        from mamba3_runtime.backends.pytorch.live import open_module
+        from mamba3_runtime.backends.pytorch.module import open_module
 
         return cls(
             *open_module(module, example_inputs, _check_slots(max_streams), whole_sequence, cuda_graphs)
@@ -102,15 +116,31 @@ class Runtime:
         return self._bundle.tokenizer()
 
     def open(self) -> Stream:
-        """A new stream, with zero state."""
+        """A new stream, with zero state. Raises PoolFullError if `max_streams` are open."""
         with self._lock:
-            return self._occupy(self._backend.clear, 0)
+            return self._occupy(lambda pool, slot: pool.clear(slot), 0)
 
     def restore(self, snapshot: bytes) -> Stream:
-        """A new stream that goes on from a snapshot, taken in any process and on any back end."""
-        state, length = snapshots.decode(self._bundle.manifest, snapshot)
+        """A new stream that continues from `Stream.snapshot`'s bytes, from any process and back end.
+
+        Raises SnapshotError if they are damaged or from other weights, and PoolFullError as `open` does.
+        """
+        return self.resume(self.parse_snapshot(snapshot))
+
+    # A scheduler swaps streams out with `Stream.park`, which neither checksums the state nor names weights.
+
+    def resume(self, parked: Parked) -> Stream:
+        """A new stream that continues from a state that this runtime parked or parsed."""
         with self._lock:
-            return self._occupy(lambda slot: self._backend.write(slot, state), length)
+            return self._occupy(lambda pool, slot: pool.write(slot, parked.state), parked.length)
+
+    def parse_snapshot(self, snapshot: bytes) -> Parked:
+        """A snapshot's state, without a slot. Raises SnapshotError as `restore` does."""
+        return snapshots.decode(self._bundle.current_manifest(), snapshot)
+
+    def snapshot_of(self, parked: Parked) -> bytes:
+        """The bytes that `Stream.snapshot` would give for this state."""
+        return snapshots.encode(self._bundle.current_manifest(), *parked)
 
     @overload
     def feed(
@@ -125,99 +155,53 @@ class Runtime:
     def feed(
         self, inputs: Mapping[Stream, Any], *, last_only: bool = False, on_device: bool = False
     ) -> dict[Stream, Any]:
-        """Advance each stream by its own ids. Each gets float32 logits, (time, padded vocabulary).
+        """Advance each stream by its own input, as one batch.
 
-        With `last_only`, time is 1, and the other positions' logits are never computed. On a GPU, ids may be
-        device arrays, and with `on_device` each result is a `DeviceArray`.
+        Args:
+            inputs: By stream, token ids, or a module's dict of arrays, (time, ...). A module's only input
+                may be a bare array. On a GPU they may be device arrays.
+            last_only: Return only the last position. A language model then computes no other logits.
+            on_device: Leave a language model's logits on the GPU, as `DeviceArray`s.
 
-        A module takes and gives a dict of arrays, (time, ...). A bare lone input gives a bare lone output.
+        Returns:
+            By stream, float32 logits, (time, padded vocabulary), or a module's dict of arrays. For a bare
+            input, a module's only output is bare too.
+
+        Raises:
+            ValueError, StreamError: The call was refused, and no stream has changed.
+            NonFiniteError: Some streams gave NaN or infinity, and need a reset. The others advanced.
         """
-        with self._lock:
-            if self._is_module:
-                return self._feed_frames(inputs, last_only, on_device)
-            streams, rows = self._check_call(inputs)
-            counts = [min(len(row), 1) if last_only else len(row) for row in rows]
-            _check_result(4 * self._width * sum(counts), "logits")
-            if on_device:
-                return self._feed_on_device(streams, rows, counts, last_only)
-            results = [np.empty((count, self._width), np.float32) for count in counts]
-            slots, failed = self._begin(streams), set()
-            for block in self._plan(rows, last_only):
-                logits = self._backend.run(pack(block, rows, slots, last_only))["logits"]
-                for (row, start, length), part in zip(block, logits, strict=True):
-                    start, length = (0, 1) if last_only else (start, length)
-                    results[row][start : start + length] = part[:length]
-                    if not np.isfinite(part[:length]).all():
-                        failed.add(row)
-            return self._finish(streams, rows, results, failed)
-
-    def _feed_frames(
-        self, inputs: Mapping[Stream, Any], last_only: bool, on_device: bool
-    ) -> dict[Stream, Any]:
         if on_device:
             self._check_language_model("on_device")
-        streams, manifest = self._check_streams(inputs), self._bundle.manifest
-        checked = [check_inputs(manifest, given, self._backend.queue) for given in inputs.values()]
-        times = [time for _, time in checked]
-        check_total(sum(times))
-        check_length(self._backend, max(times, default=0))
-        size = sum(size_in_bytes(self.outputs, min(time, 1) if last_only else time) for time in times)
-        _check_result(size, "outputs")
-        rows = [row if isinstance(row, dict) else {self.inputs[0].name: row} for row, _ in checked]
-        named, failed = run_frames(self._backend, rows, times, self._begin(streams), last_only)
-        results = [
-            result if isinstance(row, dict) or len(result) > 1 else result[self.outputs[0].name]
-            for (row, _), result in zip(checked, named, strict=True)
-        ]
-        return self._finish(streams, [range(time) for time in times], results, failed)
-
-    def _feed_on_device(
-        self, streams: list[Stream], rows: list[Ids], counts: list[int], last_only: bool
-    ) -> dict[Stream, DeviceArray]:
-        queue, size = self._backend.queue, 4 * self._width
-        if queue is None:
-            raise ValueError(
-                f"on_device needs tensorrt or torch on a GPU, and this is {self.backend} on {self.device}"
-            )
-        results = empty_arrays(queue, [(count, self._width) for count in counts], np.float32)
-        slots, failed = self._begin(streams), set()
-        for block in self._plan(rows, last_only):
-            logits = self._backend.run_on_device(pack(block, rows, slots, last_only))
-            for index, (row, start, length) in enumerate(block):
-                start, length = (0, 1) if last_only else (start, length)
-                source = logits.address + index * logits.row_bytes
-                queue.copy(results[row].address + start * size, source, length * size)
-                if not logits.finite[index, :length].all():
-                    failed.add(row)
-            queue.synchronize()
-        return self._finish(streams, rows, results, failed)
+        with self._lock:
+            streams = self._check_streams(inputs)
+            rows, lengths = self._batcher.check(inputs.values())
+            if on_device:
+                results: Results = DeviceArrays(self._backend, lengths, last_only)
+            else:
+                results = HostArrays(self._backend, rows, lengths, last_only)
+            return self._run(streams, rows, lengths, last_only, results)
 
     def sample(
-        self, inputs: Mapping[Stream, Ids], samplers: Mapping[Stream, Sampler] | None = None
+        self,
+        inputs: Mapping[Stream, Ids],
+        samplers: Mapping[Stream, Sampler] | None = None,
+        *,
+        on_launch: OnLaunch = None,
     ) -> dict[Stream, int]:
-        """Advance each stream by its own ids and choose its next token, greedily if it has no sampler.
+        """Advance each stream by its own ids, and return its next token, which is not fed.
 
-        The chosen token is not fed. On a GPU the logits never leave the device.
+        A stream that has no entry in `samplers` is greedy. On a GPU the logits never leave the device, and
+        `on_launch` is called while it works; it must not call this runtime. Raises what `feed` does.
         """
         self._check_language_model("sample")
         with self._lock:
-            streams, rows = self._check_call(inputs)
-            if not all(map(len, rows)):
+            streams = self._check_streams(inputs)
+            rows, lengths = self._batcher.check(inputs.values())
+            if 0 in lengths:
                 raise ValueError("each stream needs at least one token id to choose the next from")
             draws = [GREEDY] * len(streams) if samplers is None else _draw(streams, samplers)
-            tokens = [0] * len(streams)
-            slots, failed = self._begin(streams), set()
-            for block in self._plan(rows, True):
-                batch = pack(block, rows, slots, True)
-                if batch.slots == slots:  # as in decoding, where each pass over the rows counts
-                    tokens = picked = self._backend.pick(batch, draws)
-                else:
-                    picked = self._backend.pick(batch, [draws[row] for row, _, _ in block])
-                    for (row, _, _), token in zip(block, picked, strict=True):
-                        tokens[row] = token
-                if NON_FINITE in picked:
-                    failed |= {row for row, _, _ in block if tokens[row] == NON_FINITE}
-            return self._finish(streams, rows, tokens, failed)
+            return self._run(streams, rows, lengths, True, Tokens(self._backend, draws, on_launch))
 
     def close(self) -> None:
         """Close every stream and release the model."""
@@ -235,7 +219,7 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<Runtime {self._bundle.path}: {self.backend} on {self.device}>"
 
-    def _occupy(self, fill: Callable[[int], None], length: int) -> Stream:
+    def _occupy(self, fill: Callable[[Pool, int], None], length: int) -> Stream:
         self._check_open()
         if not self._free:
             raise PoolFullError(
@@ -243,7 +227,8 @@ class Runtime:
             )
         stream = Stream(self, self._free.pop(), length)
         try:
-            fill(stream._slot)
+            with self._backend.states() as pool:
+                fill(pool, stream._slot)
         except BaseException:
             stream._release()
             raise
@@ -253,17 +238,17 @@ class Runtime:
         if self._closed:
             raise StreamError("the runtime is closed: load the bundle again")
 
-    def _check_stream(self, stream: Any, *, sound: bool = True) -> None:
+    def _check_stream(self, stream: Any, *, allow_failed: bool = False) -> None:
         self._check_open()
         if not isinstance(stream, Stream) or stream._runtime is not self:
             raise StreamError(f"{stream!r} is not a stream of this runtime: get one from `open` or `restore`")
         if stream._closed:
             raise StreamError("the stream is closed: open a new one")
-        if sound and stream._fault:
+        if stream._fault and not allow_failed:
             raise StreamError(f"{stream!r} {stream._fault}, so its state is lost: reset or close it")
 
     def _check_language_model(self, what: str) -> None:
-        if self._is_module:
+        if self.manifest.kind != LANGUAGE_MODEL:
             raise ValueError(
                 f"{what} is for language models, and {self._bundle.path} is not one: use plain `feed`"
             )
@@ -271,60 +256,45 @@ class Runtime:
     def _check_streams(self, inputs: Mapping[Stream, Any]) -> list[Stream]:
         self._check_open()
         if not isinstance(inputs, Mapping):
-            what = "inputs" if self._is_module else "token ids"
-            raise ValueError(f"give a dict from stream to {what}, not {type(inputs).__name__}")
+            raise ValueError(f"give a dict from stream to {self._batcher.takes}, not {type(inputs).__name__}")
         for stream in inputs:  # at a large batch, a call for each stream would slow decoding
             if type(stream) is not Stream or stream._runtime is not self or stream._closed or stream._fault:
                 self._check_stream(stream)
         return list(inputs)
 
-    def _check_call(self, inputs: Mapping[Stream, Ids]) -> tuple[list[Stream], list[Ids]]:
-        streams = self._check_streams(inputs)
-        return streams, check_rows(inputs.values(), self.vocab_size, self._backend.queue)
-
-    def _plan(self, rows: list[Ids], last_only: bool) -> Iterator[list[Piece]]:
-        tokens = self._backend.block_tokens
-        tokens = tokens if last_only else min(tokens, self._block_logits)
-        return self._backend.plan(list(map(len, rows)), tokens, self._block_logits, last_only)
-
-    def _begin(self, streams: list[Stream]) -> list[int]:
+    def _run(
+        self, streams: list[Stream], rows: list[Any], lengths: list[int], last_only: bool, results: Results
+    ) -> dict[Stream, Any]:
         for stream in streams:
             stream._fault = _INTERRUPTED
-        return [stream._slot for stream in streams]
-
-    def _finish(
-        self, streams: list[Stream], rows: Sequence[Sized], results: list[T], failed: set[int]
-    ) -> dict[Stream, T]:
-        sound = dict(zip(streams, results, strict=True))
+        slots, failed = [stream._slot for stream in streams], []
+        for block in self._batcher.plan(lengths, last_only):
+            failed += results.add(block, self._batcher.pack(block, rows, slots, last_only))
         for row in failed:
             streams[row]._fault = _WENT_NON_FINITE
-            del sound[streams[row]]
-        for stream, length in zip(streams, map(len, rows), strict=True):
+        for stream, length in zip(streams, lengths, strict=True):
             if stream._fault is _INTERRUPTED:
                 stream._length += length
                 stream._fault = None
+        values = dict(zip(streams, results.values, strict=True))
         if failed:
-            bad = [streams[row] for row in sorted(failed)]
-            which = repr(bad[0]) + (f" and {len(bad) - 1} more" if len(bad) > 1 else "")
-            advice = ", and export as bf16 if f16 overflows" if self._bundle.manifest.dtype == "f16" else ""
-            if self._backend.state_dtype == "f16":
-                advice += ", and load with state_dtype='f32' if the state overflows"
-            raise NonFiniteError(f"{which} {_WENT_NON_FINITE}: reset or close it{advice}", bad, sound)
-        return sound
+            raise self._non_finite(values)
+        return values
+
+    def _non_finite(self, values: dict[Stream, Any]) -> NonFiniteError:
+        bad = [stream for stream in values if stream._fault]
+        which = repr(bad[0]) + (f" and {len(bad) - 1} more" if len(bad) > 1 else "")
+        advice = ", and export as bf16 if f16 overflows" if self.manifest.dtype == "f16" else ""
+        if self._backend.state_dtype == "f16":
+            advice += ", and load with state_dtype='f32' if the state overflows"
+        others = {stream: value for stream, value in values.items() if not stream._fault}
+        return NonFiniteError(f"{which} {_WENT_NON_FINITE}: reset or close it{advice}", bad, others)
 
 
 def _check_slots(max_streams: int) -> int:
     if not is_whole(max_streams) or not 1 <= max_streams <= MAX_STREAMS:
         raise ValueError(f"max_streams must be a whole number from 1 to {MAX_STREAMS}, not {max_streams!r}")
     return int(max_streams)
-
-
-def _check_result(size: int, what: str) -> None:
-    if size > MAX_RESULT_BYTES:
-        raise ValueError(
-            f"these {what} would take {size / 2**30:.1f} GiB, and one call returns at most "
-            f"{MAX_RESULT_BYTES >> 30}: pass last_only=True, or feed the tokens in parts"
-        )
 
 
 def _draw(streams: list[Stream], samplers: Mapping[Stream, Sampler]) -> list[Draw]:
@@ -364,27 +334,38 @@ class Stream:
         return self._runtime.feed({self: ids}, last_only=last_only, on_device=on_device)[self]
 
     def fork(self) -> Stream:
-        """A new, independent stream with this one's state."""
+        """A new, independent stream with this one's state. Raises PoolFullError if there is no free slot."""
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            return runtime._occupy(lambda slot: runtime._backend.copy(self._slot, slot), self._length)
+            return runtime._occupy(lambda pool, slot: pool.copy(self._slot, slot), self._length)
 
     def snapshot(self) -> bytes:
-        """The state as bytes, for `Runtime.restore`."""
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self)
-            state, length = runtime._backend.read(self._slot), self._length
-        return snapshots.encode(runtime._bundle.manifest, state, length)
+        """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
+        with self._runtime._lock:
+            parked = self._read()
+        return self._runtime.snapshot_of(parked)
+
+    def park(self) -> Parked:
+        """Move the state to host memory, for `Runtime.resume`, and close the stream."""
+        with self._runtime._lock:
+            parked = self._read()
+            self._release()
+        return parked
+
+    def _read(self) -> Parked:
+        self._runtime._check_stream(self)
+        with self._runtime._backend.states() as pool:
+            return Parked(pool.read(self._slot), self._length)
 
     def reset(self) -> None:
-        """Go back to zero state, which also cures a failed stream."""
+        """Go back to zero state, which also makes a failed stream usable again."""
         runtime = self._runtime
         with runtime._lock:
-            runtime._check_stream(self, sound=False)
+            runtime._check_stream(self, allow_failed=True)
             self._fault = _INTERRUPTED
-            runtime._backend.clear(self._slot)
+            with runtime._backend.states() as pool:
+                pool.clear(self._slot)
             self._length, self._fault = 0, None
 
     def close(self) -> None:

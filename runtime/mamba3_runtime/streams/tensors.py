@@ -34,6 +34,8 @@ def check_inputs(manifest: Manifest, inputs: Any, queue: Queue | None = None) ->
         raise ValueError(f"the inputs must have one length in time, not {times}")
     time = max(times.values(), default=1)
     check_total(time)
+    if 0 < time < manifest.min_frames:
+        raise ValueError(f"this module needs at least {manifest.min_frames} frames a call, not {time}")
     if not time and (heads := [spec.name for spec in manifest.outputs if spec.per == "call"]):
         raise ValueError(f"output {heads[0]!r} comes once a call, so a call needs at least one frame")
     return arrays, time

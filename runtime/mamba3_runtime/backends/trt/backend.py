@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,10 +20,10 @@ from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.queues import Queue, Resource, entered
 from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_plugins.tensorrt.library import RTX
-from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits
+from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits, OnLaunch
+from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.backends.trt.engine import Context, Engine
-from mamba3_runtime.backends.trt.pool import GatheredPool, PluginPool, Pool
-from mamba3_runtime.backends.trt.staging import Stage
+from mamba3_runtime.backends.trt.pool import DevicePool
 from mamba3_runtime.bundle.engines import (
     DECODE,
     GRAPHS,
@@ -39,10 +40,12 @@ from mamba3_runtime.errors import BackendUnavailableError
 from mamba3_runtime.streams.blocks import Piece, plan_blocks
 from mamba3_runtime.text.sampling import NON_FINITE, Draw
 
+NO_SLOT = -1  # of a padding row
+
 
 @dataclass
-class _Lane:
-    """A context, bound to one size."""
+class _Binding:
+    """An execution context, bound to one size."""
 
     context: Context
     stage: Stage
@@ -52,9 +55,10 @@ class _Lane:
 class TrtBackend(Backend):
     name = "tensorrt"
     queue: Queue
+    pool: DevicePool
 
     @classmethod
-    def open(cls, bundle: Bundle, queue: Queue, slots: int, state_dtype: str) -> TrtBackend:
+    def open(cls, bundle: Bundle, device: str, slots: int, queue: Queue, state_dtype: str) -> TrtBackend:
         record, plan = read_engine(bundle, queue)
         if state_dtype != "f32" and record.origin.library == RTX:
             raise BackendUnavailableError("an engine of TensorRT-RTX keeps its state in f32")
@@ -81,7 +85,7 @@ class TrtBackend(Backend):
         }
         self.block_tokens = max(size.rows * size.time for size in self._most.values())
         self.max_time = self._most[PREFILL].time
-        self._lanes: dict[int, _Lane] = {}
+        self._decoders: dict[int, _Binding] = {}
         with entered(queue.context):
             self._gpu = driver.current()
             if manifest.kind == LANGUAGE_MODEL:
@@ -100,11 +104,12 @@ class TrtBackend(Backend):
 
     def _allocate(self) -> None:
         queue, most = self.queue, self._most.values()
-        if self._engine.is_rtx and self.manifest.layers:
-            self._pool: Pool = GatheredPool(self.manifest, queue, self.slots, max(size.rows for size in most))
-        else:
-            self._pool = PluginPool(self.manifest, queue, self.slots, self.state_dtype)
-        self._arguments = queue.allocate(max(Stage(self.manifest, size).data.nbytes for size in most))
+        ring_dtype = None if self._engine.is_rtx else self.state_dtype  # only our plugins know rings
+        layouts, batch = [x.layout(ring_dtype) for x in self.manifest.layers], max(x.rows for x in most)
+        self.pool = DevicePool(layouts, self.slots, queue, list(self.manifest.state), batch)
+        self._arguments = queue.allocate(
+            max(Stage(self.manifest, size, NO_SLOT).data.nbytes for size in most)
+        )
         picks = max(size.rows * size.positions for size in most)
         self._tokens = queue.allocate(4 * picks)
         self._keys = queue.allocate(self._pick(picks).workspace_bytes)
@@ -123,7 +128,7 @@ class TrtBackend(Backend):
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         with entered(self.queue.context):
             self._launch(batch)
-            shapes = output_shapes(self.manifest, self._size(batch))
+            shapes = output_shapes(self.manifest, self.size_of(batch))
             return {
                 x.name: self.queue.download(self._outputs[x.name].handle, shapes[x.name], x.dtype)
                 for x in self.manifest.outputs
@@ -137,11 +142,12 @@ class TrtBackend(Backend):
         logits = self._outputs["logits"]
         return DeviceLogits(logits.handle, 4 * self._width * batch.positions.shape[1], finite, logits)
 
-    def pick(self, batch: Batch, draws: Sequence[Draw]) -> list[int]:
+    def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
         with entered(self.queue.context):
             stage = self._launch(batch, draws)
             self._choose(len(draws), self._arguments.handle + stage.offsets["draws"])
-            self.on_launch()
+            if on_launch:
+                on_launch()
             return self.queue.download(self._tokens.handle, (len(draws),), np.int32).tolist()
 
     def _choose(self, rows: int, draws: int = 0) -> None:
@@ -150,77 +156,64 @@ class TrtBackend(Backend):
             self._gpu, self.queue.stream, self._keys.handle, logits=logits, draws=draws, tokens=tokens
         )
 
-    def _size(self, batch: Batch) -> Size:
-        rows, time = batch.inputs[self.manifest.timed_input].shape[:2]
-        return Size(rows, time, batch.positions.shape[1])
-
     def _launch(self, batch: Batch, draws: Sequence[Draw] = ()) -> Stage:
-        size = self._size(batch)
+        size = self.size_of(batch)
         profile = DECODE if size[1:] == (1, 1) else PREFILL
         if any(map(int.__gt__, size, self._most[profile])):
             raise ValueError(f"a block of {size} is past the engine's {self._most[profile]}")
-        lane = self._decoder(size.rows) if profile == DECODE else self._bind(self._prefill, size)
-        lane.stage.fill(batch, draws)
-        self.queue.upload(self._arguments.handle, lane.stage.data)
-        if lane.graph:
-            self.queue.replay(lane.graph)
+        binding = self._decoder(size.rows) if profile == DECODE else self._bind(self._prefill, size)
+        binding.stage.load(batch, size, draws)
+        self.queue.upload(self._arguments.handle, binding.stage.data)
+        if binding.graph:
+            self.queue.replay(binding.graph)
         else:
-            self._enqueue(lane, self.queue.stream)
-        return lane.stage
+            self._enqueue(binding, self.queue.stream)
+        return binding.stage
 
-    def _bind(self, context: Context, size: Size) -> _Lane:
-        stage, shapes = Stage(self.manifest, size), input_shapes(self.manifest, self._graph, size)
+    def _bind(self, context: Context, size: Size) -> _Binding:
+        stage, shapes = Stage(self.manifest, size, NO_SLOT), input_shapes(self.manifest, self._graph, size)
         addresses = {
             name: self._arguments.handle + at for name, at in stage.offsets.items() if name in shapes
         }
         addresses |= {name: memory.handle for name, memory in self._outputs.items()}
-        context.bind(shapes, addresses | self._pool.addresses)
-        return _Lane(context, stage)
+        context.bind(shapes, addresses | self.pool.addresses)
+        return _Binding(context, stage)
 
-    def _enqueue(self, lane: _Lane, stream: int) -> None:
-        slots, rows = self._arguments.handle + lane.stage.offsets["slots"], lane.stage.size.rows
-        self._pool.move(stream, slots, rows, back=False)
-        lane.context.enqueue(stream)
-        self._pool.move(stream, slots, rows, back=True)
+    def _enqueue(self, binding: _Binding, stream: int) -> None:
+        slots, rows = self._arguments.handle + binding.stage.offsets["slots"], binding.stage.size.rows
+        self.pool.move(stream, slots, rows, back=False)
+        binding.context.enqueue(stream)
+        self.pool.move(stream, slots, rows, back=True)
 
-    def _decoder(self, rows: int) -> _Lane:
+    def _decoder(self, rows: int) -> _Binding:
         rows = min(1 << (rows - 1).bit_length(), self._most[DECODE].rows)
-        if rows not in self._lanes:
-            lane = self._bind(self._engine.context(DECODE), Size(rows, 1, 1))
+        if rows not in self._decoders:
+            binding = self._bind(self._engine.context(DECODE), Size(rows, 1, 1))
             if not self._engine.is_rtx:  # which captures its own graphs
-                self.queue.upload(self._arguments.handle, lane.stage.data)  # rows that touch no state
-                self.queue.rehearse(partial(self._enqueue, lane))
+                self.queue.upload(self._arguments.handle, binding.stage.data)  # rows that touch no state
+                self.queue.rehearse(partial(self._enqueue, binding))
                 try:
-                    lane.graph = self.queue.capture(partial(self._enqueue, lane))
+                    binding.graph = self.queue.capture(partial(self._enqueue, binding))
                 except RuntimeError as error:
                     warnings.warn(f"decoding without a CUDA graph, and so more slowly: {error}", stacklevel=2)
-            self._lanes[rows] = lane
-        return self._lanes[rows]
+            self._decoders[rows] = binding
+        return self._decoders[rows]
 
-    def clear(self, slot: int) -> None:
-        self._pool.clear(slot)
-        self.queue.synchronize()
-
-    def copy(self, source: int, target: int) -> None:
-        self._pool.copy(source, target)
-        self.queue.synchronize()
-
-    def read(self, slot: int) -> list[np.ndarray]:
-        return self._pool.read(slot)
-
-    def write(self, slot: int, state: Sequence[np.ndarray]) -> None:
-        self._pool.write(slot, state)
-        self.queue.synchronize()
+    @contextmanager
+    def states(self) -> Iterator[DevicePool]:
+        with entered(self.queue.context):
+            yield self.pool
+            self.queue.synchronize()
 
     def close(self) -> None:
         with entered(self.queue.context):
             self.queue.synchronize()
-            for lane in self._lanes.values():
-                if lane.graph:
-                    lane.graph.release()
-                lane.context.close()
+            for binding in self._decoders.values():
+                if binding.graph:
+                    binding.graph.release()
+                binding.context.close()
             self._prefill.close()
             self._engine.close()
-            self._pool.close()
+            self.pool.close()
             for memory in (self._arguments, self._tokens, self._keys, *self._outputs.values()):
                 memory.release()

@@ -1,0 +1,113 @@
+"""A language model on torch: our kernels under CUDA graphs on a GPU, and the reference on a CPU."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mamba3_model import Mamba3Config, Mamba3LM
+from mamba3_model.inference.fused import FusedLM
+from mamba3_model.inference.pooled import PooledLM
+from mamba3_model.ops import gpu
+from mamba3_plugins.sampling import pick as pick_plan
+from mamba3_runtime.backends.base import Batch, DeviceLogits, OnLaunch
+from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
+from mamba3_runtime.backends.pytorch.graphs import BUCKET_TOKENS, TensorStage, bucket, staging_buffers
+from mamba3_runtime.backends.staging import Stage
+from mamba3_runtime.bundle.engines import Size
+from mamba3_runtime.bundle.folder import safetensors_header
+from mamba3_runtime.bundle.manifest import WEIGHTS
+from mamba3_runtime.text.sampling import Draw
+
+
+class LanguageBackend(TorchBackend):
+    def _load(self, bundle: Any) -> None:
+        self._model = self._load_model(bundle)
+        rows = max(self.block_tokens, BUCKET_TOKENS)
+        largest = Stage(self.manifest, Size(rows, 1, 1), self.slots).data.nbytes
+        buffers = staging_buffers(self._device, self._on_gpu, largest)
+        self._stage = partial(TensorStage, self.manifest, idle_slot=self.slots, buffers=lambda size: buffers)
+        # The sampling kernel writes its tokens straight into host memory, which saves a copy.
+        self._tokens = torch.zeros(rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
+        self._picked = self._tokens.numpy()
+
+    def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
+        stored = _view_tensors(bundle.map(WEIGHTS))
+        weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}
+        model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), weights).eval()
+        self.pool = self._make_pool(self.state_dtype if self._on_gpu else None)
+        return (FusedLM if self._on_gpu else PooledLM)(model, self.pool)
+
+    @placed
+    def run(self, batch: Batch) -> dict[str, np.ndarray]:
+        rows, count = batch.positions.shape
+        logits = self._launch(batch)[:rows, :count].cpu()
+        self._unfinished = False
+        return {"logits": logits.numpy()}
+
+    @placed
+    def run_on_device(self, batch: Batch) -> DeviceLogits:
+        rows, count = batch.positions.shape
+        logits = self._launch(batch).contiguous()
+        finite = logits[:rows, :count].isfinite().all(2).cpu().numpy()
+        self._unfinished = False
+        return DeviceLogits(logits.data_ptr(), logits[0].nbytes, finite, logits)
+
+    @placed
+    def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
+        if not self._on_gpu:
+            return super().pick(batch, draws, on_launch)
+        self._launch(batch, draws)
+        if on_launch:
+            on_launch()
+        self._wait()
+        self._unfinished = False
+        return self._picked[: len(draws)].tolist()
+
+    def _launch(self, batch: Batch, draws: Sequence[Draw] = ()) -> Tensor:
+        """The logits or, with `draws`, the sampled tokens."""
+        self._begin()
+        size, samples = self.size_of(batch), bool(draws)
+        if (padded := bucket(size)) is None:
+            stage = self._stage(size)
+            stage.load(batch, size, draws)
+            return self._forward(stage, samples)
+        if (key := (padded, samples)) not in self._recordings:
+            with self._inference():
+                stage = self._stage(padded)
+                self._recordings.record(key, stage, partial(self._forward, stage, samples))
+        self._recordings.move_to_end(key)
+        stage, replay, output = self._recordings[key]
+        stage.load(batch, size, draws)
+        replay()
+        return output
+
+    def _forward(self, stage: TensorStage, samples: bool) -> Tensor:
+        with self._inference():
+            given = stage.upload()  # as part of the graph, which saves a call at each replay
+            logits = self._model(given["input_ids"], given["slots"], given["lengths"], given["positions"])
+            if not samples:
+                return logits
+            (rows, _, width), device = logits.shape, gpu.device_of(logits)
+            plan = pick_plan(rows, width, self.manifest.vocab_size or 0)
+            assert device is not None
+            device.load(*plan.kernels)
+            gpu.run(device, plan, logits=logits, draws=given["draws"], tokens=self._tokens)
+            return self._tokens[:rows]
+
+
+def _view_tensors(data: Any) -> dict[str, Tensor]:
+    """The tensors of a safetensors file, as views. The library copies them unless it is given a path."""
+    header, start = safetensors_header(data)
+    header.pop("__metadata__", None)
+    stored = torch.frombuffer(data, dtype=torch.uint8)[start:]
+    dtypes = {name.upper(): dtype for dtype, name in gpu.DTYPES.items()}
+    return {
+        name: stored[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
+        for name, entry in header.items()
+    }

@@ -1,0 +1,64 @@
+"""Staging a batch for a GPU: all its arguments in one host buffer, so that one copy uploads them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from mamba3_plugins.cuda.launch import aligned
+from mamba3_runtime.backends.base import Batch
+from mamba3_runtime.bundle.engines import Size
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
+from mamba3_runtime.text.sampling import GREEDY, Draw
+
+
+class Stage:
+    """The buffer for batches of up to one size. Arguments start at multiples of 256 bytes, for TensorRT.
+
+    Padding rows have length 0 and name `idle_slot`. A new stage holds nothing else, so it touches no state.
+    """
+
+    def __init__(self, manifest: Manifest, size: Size, idle_slot: int) -> None:
+        rows, time, positions = self.size = size
+        self._idle_slot, self._takes_tokens = idle_slot, manifest.kind == LANGUAGE_MODEL
+        fields = {spec.name: (spec.dtype, spec.batched(rows, time)) for spec in manifest.inputs}
+        fields |= dict.fromkeys(("lengths", "slots"), ("int32", (rows,)))
+        if self._takes_tokens:
+            fields |= {"positions": ("int64", (rows, positions)), "draws": ("float64", (rows, len(GREEDY)))}
+        self.offsets, end = {}, 0
+        for name, (dtype, shape) in fields.items():
+            self.offsets[name], end = end, end + aligned(np.dtype(dtype).itemsize * math.prod(shape))
+        self.data = self._allocate(end)
+        self.arrays: dict[str, np.ndarray] = {
+            name: np.ndarray(shape, dtype, self.data, self.offsets[name])
+            for name, (dtype, shape) in fields.items()
+        }
+        self._clear()
+
+    def _allocate(self, size: int) -> np.ndarray:
+        return np.empty(size, np.uint8)
+
+    def _clear(self) -> None:
+        self.data.fill(0)  # lengths of 0, valid ids and positions, and greedy draws
+        self.arrays["slots"].fill(self._idle_slot)
+
+    def load(self, batch: Batch, size: Size, draws: Sequence[Draw] = ()) -> None:
+        """Write a batch of this `size` into the buffer, and pad it. The last upload must have finished."""
+        arrays, (rows, time, positions) = self.arrays, size
+        if size != self.size:
+            self._clear()
+        arrays["slots"][:rows] = batch.slots
+        arrays["lengths"][:rows] = batch.lengths
+        if not self._takes_tokens:
+            for name, array in batch.inputs.items():  # a module is sure to accept the first row again
+                arrays[name][:rows], arrays[name][rows:] = array, array[0]
+            return
+        arrays["input_ids"][:rows, :time] = batch.inputs["input_ids"]
+        arrays["positions"][:rows, :positions] = batch.positions
+        if draws and draws.count(GREEDY) == rows:
+            arrays["draws"].fill(0)
+        elif draws:
+            arrays["draws"][:rows].flat = np.fromiter(itertools.chain.from_iterable(draws), np.float64)

@@ -1,0 +1,130 @@
+"""Collecting a call's results, block by block: arrays on the host, logits on the GPU, or sampled tokens."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from mamba3_plugins.cuda.arrays import empty_arrays
+from mamba3_runtime.backends.base import Backend, Batch, OnLaunch
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.errors import BundleError
+from mamba3_runtime.streams.blocks import Piece
+from mamba3_runtime.text.sampling import NON_FINITE, Draw
+
+MAX_RESULT_BYTES = 8 << 30
+_LARGE_ROW = 4096  # values; such rows are checked one by one, while each is in the cache
+
+
+class Results(ABC):
+    """A constructor raises ValueError, before anything has run, if the results can't be given."""
+
+    values: list[Any]  # one for each row of the call
+
+    @abstractmethod
+    def add(self, block: list[Piece], batch: Batch) -> list[int]:
+        """Run one block, keep its results, and return the rows that gave NaN or infinity."""
+
+
+class HostArrays(Results):
+    """A dict by output name, or a bare array for a bare input and one output."""
+
+    def __init__(
+        self, backend: Backend, rows: Sequence[Any], lengths: Sequence[int], last_only: bool
+    ) -> None:
+        self._backend, self._specs, self._last_only = backend, backend.manifest.outputs, last_only
+        self._is_logits = backend.manifest.kind == LANGUAGE_MODEL
+        shapes, size = [], 0
+        for spec in self._specs:
+            if spec.per == "token":
+                shapes.append([(min(n, 1) if last_only else n, *spec.shape) for n in lengths])
+            else:
+                shapes.append([spec.batched(1, n)[1:] for n in lengths])
+            size += np.dtype(spec.dtype).itemsize * sum(map(math.prod, shapes[-1]))
+        _check_size(size, "logits" if self._is_logits else "outputs")
+        self._arrays = {
+            spec.name: [np.empty(shape, spec.dtype) for shape in own]
+            for spec, own in zip(self._specs, shapes, strict=True)
+        }
+        lone = self._arrays[self._specs[0].name] if len(self._specs) == 1 else None
+        self.values = [
+            lone[index]
+            if lone and not isinstance(row, dict)
+            else {k: v[index] for k, v in self._arrays.items()}
+            for index, row in enumerate(rows)
+        ]
+
+    def add(self, block: list[Piece], batch: Batch) -> list[int]:
+        outputs, failed = self._backend.run(batch), []
+        for spec in self._specs:
+            output, results = outputs[spec.name], self._arrays[spec.name]
+            if not self._is_logits and output.shape != (
+                wanted := spec.batched(len(block), max(batch.lengths))
+            ):
+                raise BundleError(
+                    f"output {spec.name!r} has shape {output.shape}, and the manifest says {wanted}: "
+                    "export the module again"
+                )
+            is_large = output.size > _LARGE_ROW * len(block)
+            suspect = output.dtype.kind == "f" and (is_large or not np.isfinite(output).all())
+            for index, (row, start, length) in enumerate(block):
+                if spec.per == "call":  # a call that was cut gives its last piece's
+                    results[row][...] = part = output[index]
+                elif self._last_only:
+                    results[row][0] = (part := output[index, :length])[-1]
+                else:
+                    results[row][start : start + length] = part = output[index, :length]
+                if suspect and not np.isfinite(part).all():  # padding doesn't count
+                    failed.append(row)
+        return failed
+
+
+class DeviceArrays(Results):
+    def __init__(self, backend: Backend, lengths: Sequence[int], last_only: bool) -> None:
+        (width,) = backend.manifest.outputs[0].shape
+        counts = [min(length, 1) for length in lengths] if last_only else lengths
+        _check_size(4 * width * sum(counts), "logits")
+        if backend.queue is None:
+            raise ValueError(
+                f"on_device needs tensorrt or torch on a GPU, and this is {backend.name} on {backend.device}"
+            )
+        self._backend, self._queue, self._last_only, self._size = backend, backend.queue, last_only, 4 * width
+        self.values = empty_arrays(backend.queue, [(count, width) for count in counts], np.float32)
+
+    def add(self, block: list[Piece], batch: Batch) -> list[int]:
+        logits, failed = self._backend.run_on_device(batch), []
+        for index, (row, start, length) in enumerate(block):
+            start, length = (0, 1) if self._last_only else (start, length)
+            source = logits.address + index * logits.row_bytes
+            self._queue.copy(self.values[row].address + start * self._size, source, length * self._size)
+            if not logits.finite[index, :length].all():
+                failed.append(row)
+        self._queue.synchronize()
+        return failed
+
+
+class Tokens(Results):
+    def __init__(self, backend: Backend, draws: list[Draw], on_launch: OnLaunch) -> None:
+        self._backend, self._draws, self._on_launch = backend, draws, on_launch
+        self.values = [0] * len(draws)
+
+    def add(self, block: list[Piece], batch: Batch) -> list[int]:
+        if len(block) == len(self._draws):  # every row, in order: in decoding, each pass over them counts
+            self.values = picked = self._backend.pick(batch, self._draws, self._on_launch)
+        else:
+            picked = self._backend.pick(batch, [self._draws[row] for row, _, _ in block], self._on_launch)
+            for (row, _, _), token in zip(block, picked, strict=True):
+                self.values[row] = token
+        return [row for row, _, _ in block if self.values[row] == NON_FINITE] if NON_FINITE in picked else []
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_RESULT_BYTES:
+        raise ValueError(
+            f"these {what} would take {size / 2**30:.1f} GiB, and one call returns at most "
+            f"{MAX_RESULT_BYTES >> 30}: pass last_only=True, or feed the tokens in parts"
+        )
