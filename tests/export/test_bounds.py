@@ -15,7 +15,7 @@ from safetensors.numpy import save_file
 from mamba3_export import export, verify
 from mamba3_export.checks import measures
 from mamba3_model import Mamba3Config, Mamba3LM
-from mamba3_runtime.backends.pytorch import backend
+from mamba3_runtime.backends.pytorch import language
 from mamba3_runtime.bundle.manifest import EXPECTED, read_manifest, write_manifest
 from tests.bundles import golden_bundle
 from tests.export.test_verify import command
@@ -32,7 +32,7 @@ def test_a_raised_bound_stays_far_below_a_known_fault(dtype, rounding, fault):
 def on_torch_with_the_other_a(path, monkeypatch):
     real = Mamba3Config.from_dict
     wrong = type("Config", (), {"from_dict": lambda c: dataclasses.replace(real(c), a_activation="softplus")})
-    monkeypatch.setattr(backend, "Mamba3Config", wrong)
+    monkeypatch.setattr(language, "Mamba3Config", wrong)
     return next(v for v in verify(path) if (v.backend, v.device) == ("torch", "cpu"))
 
 

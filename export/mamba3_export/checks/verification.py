@@ -118,7 +118,7 @@ def _feed_tokens(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
 
 def _feed_frames(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
     inputs = [{x.name: expected[x.name][row] for x in runtime.inputs} for row in range(STREAMS)]
-    time, found = expected[runtime._bundle.manifest.timed_input].shape[1], dict[int, Arrays]()
+    time, found = expected[runtime.manifest.timed_input].shape[1], dict[int, Arrays]()
     with runtime.open() as first, runtime.open() as second:
         streams = first, second
         for rows, span in calls:

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
-from mamba3_runtime.bundle import snapshot as snapshots
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.scheduling.handles import Call, Generation
 from mamba3_runtime.scheduling.jobs import (
@@ -25,7 +24,8 @@ from mamba3_runtime.scheduling.jobs import (
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.worker import Worker, refusal
 from mamba3_runtime.streams.inputs import Ids, check_ids
-from mamba3_runtime.streams.runtime import MAX_RESULT_BYTES, Runtime
+from mamba3_runtime.streams.results import MAX_RESULT_BYTES
+from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.sampling import Sampler, is_whole
@@ -67,7 +67,7 @@ class Scheduler:
         block_tokens: int | None = None,
     ) -> None:
         self.runtime = runtime
-        self._manifest = runtime._bundle.manifest
+        self._manifest = runtime.manifest
         if max_sessions is None:
             fit = _HOST_BYTES // (self._manifest.state_bytes or 1)
             max_sessions = runtime.max_streams + min(fit, _MAX_DEFAULT_SESSIONS)
@@ -100,8 +100,8 @@ class Scheduler:
 
     def restore(self, snapshot: bytes) -> Session:
         """A new session that continues from a snapshot. Raises `SnapshotError` for a bad one."""
-        _, length = snapshots.decode(self._manifest, snapshot)
-        return Session(self, SessionState(persistent=True, parked=bytes(snapshot), length=length))
+        parked = self.runtime.parse_snapshot(snapshot)
+        return Session(self, SessionState(persistent=True, parked=parked, length=parked.length))
 
     @contextmanager
     def group(self) -> Iterator[Group]:

@@ -53,7 +53,7 @@ class Slots:
     def park(self, state: SessionState) -> None:
         assert state.stream is not None
         try:
-            parked = state.stream.snapshot()
+            parked = state.stream.park()
         except Exception as error:
             return self._lose(state, error)
         self.release(state)
@@ -76,7 +76,7 @@ class Slots:
         runtime = self._runtime
         if self.used < runtime.max_streams:
             with contextlib.suppress(PoolFullError):  # the runtime has other users
-                stream = runtime.open() if reset or state.parked is None else runtime.restore(state.parked)
+                stream = runtime.open() if reset or state.parked is None else runtime.resume(state.parked)
                 self.release(state)
                 state.stream = stream
                 self.used += 1

@@ -47,7 +47,7 @@ _log = logging.getLogger("mamba3_runtime")
 class Worker:
     def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int) -> None:
         self._runtime, self.quota, self._block_tokens = runtime, quota, block_tokens
-        manifest = runtime._bundle.manifest
+        manifest = runtime.manifest
         self._can_cut = not manifest.whole_calls
         # What a token takes of a block's budget if its outputs are wanted.
         self._output_cost = math.ceil(block_tokens * size_in_bytes(manifest.outputs, 1) / _BLOCK_RESULT_BYTES)
@@ -61,7 +61,6 @@ class Worker:
         self.slots = Slots(runtime, quota.max_sessions, self._lose)
         self.batches = self.tokens = 0
         self.thread = threading.Thread(target=self._main, name="mamba3-scheduler", daemon=True)
-        runtime._backend.on_launch = self._on_launch
         self.thread.start()
 
     # Any thread may call these.
@@ -177,7 +176,7 @@ class Worker:
         job.started |= job.resets
         self._queue.start(job)
         if job.mode == SNAPSHOT:
-            job.advance(state.stream.snapshot() if state.stream else state.parked)
+            job.advance(state.stream.snapshot() if state.stream else self._runtime.snapshot_of(state.parked))
             self._finish(state)
         return True
 
@@ -262,7 +261,7 @@ class Worker:
         samplers: dict[Any, Any] = {
             job.state.stream: job.sampler for job in jobs if job.size == job.remaining
         }
-        return self._runtime.sample(inputs, samplers)
+        return self._runtime.sample(inputs, samplers, on_launch=self._on_launch)
 
     def _pause(self, job: GenerationJob) -> None:
         job.paused = True

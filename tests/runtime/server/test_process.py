@@ -80,7 +80,7 @@ def test_a_failed_device_does_not_cost_the_sequences_in_host_memory(rig, tmp_pat
         sequences.add(Key("", id), session)
     for session in reversed(sessions.values()):
         session.feed([1]).result()
-    monkeypatch.setattr(scheduler.runtime._backend, "read", lambda slot: 1 / 0)
+    monkeypatch.setattr(scheduler.runtime._backend.pool, "read", lambda slot: 1 / 0)
     assert Store(tmp_path).save(sequences) == 1
     assert json.loads((tmp_path / INDEX).read_text())["ids"] == ["parked"]
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -81,8 +80,7 @@ class Accumulator:
 
     def __init__(self):
         fields = {"kind": "module", "inputs": self.INPUTS, "outputs": self.OUTPUTS}
-        self._bundle = SimpleNamespace(manifest=dataclasses.replace(read_manifest(TEXT_BUNDLE), **fields))
-        self._backend = SimpleNamespace()
+        self.manifest = dataclasses.replace(read_manifest(TEXT_BUNDLE), **fields)
 
     def feed(self, inputs):
         results = {}

@@ -104,7 +104,7 @@ class LiveModule(Bundle):
 
 
 def _checksums(weight: Tensor) -> list[int]:
-    """Random linear hashes of a tensor's bits. They are computed on its device, and far faster than SHA-256."""
+    """Random linear hashes of a tensor's bits, which its own device computes far faster than SHA-256."""
     word = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
     pieces, keys = weight.contiguous().view(-1).view(word).split(_CHECKSUM_WORDS), _keys(weight.device)
     return torch.stack([(piece * keys[: len(piece)]).sum() for piece in pieces]).tolist()

@@ -11,7 +11,7 @@ from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime import StreamError
 from mamba3_runtime.backends.trt.engine import Context
 from tests import standin
-from tests.runtime import test_conformance as conformance
+from tests.runtime.backends import test_conformance as conformance
 from tests.runtime.targets import PLUGIN_TARGETS, Target, tokens
 
 

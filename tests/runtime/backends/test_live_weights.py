@@ -1,0 +1,104 @@
+"""A live module's calls and snapshots follow its weights, however they were changed."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from mamba3_model import Mamba3, Mamba3Config, Mamba3LM
+from mamba3_runtime import Runtime, Scheduler, SnapshotError
+from mamba3_runtime.bundle.manifest import WEIGHTS, read_manifest
+from tests.kernels import bench  # noqa: F401
+from tests.runtime.targets import FORMAT_V1, TEXT_BUNDLE
+from tests.support import error
+
+
+def language_model():
+    config = Mamba3Config.from_dict(read_manifest(TEXT_BUNDLE).config)
+    return Mamba3LM.from_weights(
+        config, {name: x.clone() for name, x in load_file(TEXT_BUNDLE / WEIGHTS).items()}
+    )
+
+
+def small_module():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, 8), Mamba3(8, d_state=16, headdim=8, a_activation="heavy_tail"))
+
+
+def training_step(layer):
+    layer.D.grad = torch.ones_like(layer.D)
+    torch.optim.SGD([layer.D], 0.1).step()
+
+
+def swap_two_values(layer):
+    values = layer.in_proj.weight.data.view(-1)
+    values[:2] = values[:2].flip(0)
+
+
+CHANGES = {
+    "step": training_step,
+    "data": lambda layer: layer.dt_bias.data.add_(1),  # which, like a raw kernel, bumps no version counter
+    "swap": swap_two_values,
+    "parameter": lambda layer: setattr(layer, "D", nn.Parameter(layer.D + 1)),
+    "submodule": lambda layer: setattr(layer, "out_proj", nn.Linear(16, 8, False, layer.D.device)),
+    "setting": lambda layer: setattr(layer, "A_floor", 2.0),
+}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_calls_and_snapshots_follow_each_kind_of_change(device):
+    module, x = small_module().to(device), torch.randn(1, 4, 3, generator=torch.Generator().manual_seed(0))
+    runtime = Runtime.from_module(module, x)
+    stream = runtime.open()
+    stream.feed(x[0])
+    for name, change in CHANGES.items():
+        before = stream.snapshot()
+        change(module[1])
+        with pytest.raises(SnapshotError, match="other weights"):
+            runtime.restore(before)
+        assert Runtime.from_module(module, x).restore(stream.snapshot()).length == 4, name
+        with torch.no_grad():
+            assert error(runtime.open().feed(x[0]), module(x.to(device))[0]) < 1e-4, name
+
+
+def test_a_language_model_shares_snapshots_with_its_export_until_it_is_trained():
+    model = language_model()
+    stream = Runtime.from_module(model).restore((FORMAT_V1 / "snapshot.bin").read_bytes())
+    exported = Runtime.load(TEXT_BUNDLE, device="cpu")
+    assert exported.restore(stream.snapshot()).length == 5
+    training_step(model.backbone.layers[0].mixer)
+    with pytest.raises(SnapshotError, match="other weights"):
+        exported.restore(stream.snapshot())
+    assert Runtime.from_module(model).restore(stream.snapshot()).length == 5
+
+
+def test_a_language_model_on_the_kernels_follows_training(bench):  # noqa: F811
+    model, ids = language_model().to(bench.torch_device), [1, 2, 3]
+    runtime = Runtime.from_module(model, max_streams=1)
+    for name in ("step", "data", "parameter", None):
+        with runtime.open() as stream, torch.no_grad():
+            want = model(torch.tensor([ids], device=bench.torch_device)).logits[0]
+            assert error(stream.feed(ids[:2]), want[:2]) < 1e-4
+            assert error(stream.feed(ids[2:]), want[2:]) < 1e-4
+        if name:
+            CHANGES[name](model.backbone.layers[0].mixer)
+
+
+def test_a_layer_with_another_size_of_state_is_refused():
+    module, x = small_module(), torch.ones(1, 4, 3)
+    stream = Runtime.from_module(module, x).open()
+    module[1] = Mamba3(8, d_state=32, headdim=8, a_activation="heavy_tail")
+    with pytest.raises(ValueError, match="layer '1' now has a state of another size"):
+        stream.feed(x[0])
+
+
+def test_a_parked_session_outlives_a_training_step():
+    model = language_model()
+    with Scheduler(Runtime.from_module(model, max_streams=1)) as scheduler:
+        first, second = scheduler.open(), scheduler.open()
+        first.feed([1, 2]).result()
+        second.feed([3]).result()
+        assert scheduler.stats().parked == 1
+        training_step(model.backbone.layers[0].mixer)
+        assert Runtime.from_module(model).restore(first.snapshot().result()).length == 2
+        assert first.feed([4]).result().shape == (1, 256)
