@@ -21,9 +21,10 @@ def test_snapshots_pass_between_a_module_and_its_bundle():
     assert all(part.training for part in module.modules())
     restored = Runtime.load(zoo.bundle("banded"), device="cpu").restore(stream.snapshot())
     assert_same(restored.feed(frames(inputs, 5)), offline(module, inputs))
+    before = stream.snapshot()
     module.along.D.data += 1
     with pytest.raises(SnapshotError, match="other weights"):
-        Runtime.from_module(module, module.example(1, 2)).restore(stream.snapshot())
+        Runtime.from_module(module, module.example(1, 2)).restore(before)
 
 
 def test_changed_weights_are_used_at_once(bench):  # noqa: F811

@@ -123,4 +123,7 @@ class TorchBackend(Backend):
     @placed
     def close(self) -> None:
         self._wait()
-        vars(self).clear()  # the model, the pool, the graphs and their buffers
+        self._unload()
+
+    def _unload(self) -> None:
+        del self._recordings, self.pool

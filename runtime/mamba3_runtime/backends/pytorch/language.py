@@ -36,6 +36,10 @@ class LanguageBackend(TorchBackend):
         self._tokens = torch.zeros(rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
         self._picked = self._tokens.numpy()
 
+    def _unload(self) -> None:
+        super()._unload()
+        del self._model, self._stage, self._tokens, self._picked
+
     def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
         stored = _view_tensors(bundle.map(WEIGHTS))
         weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}

@@ -76,6 +76,10 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
         super()._forget()
         self._fused = None
 
+    def _unload(self) -> None:
+        super()._unload()
+        self._fused = None
+
     def _call_fused(self, *arguments: Tensor) -> Tensor:
         self._fused = self._fused or FusedLM(self._live.module, self.pool)
         self._fused.read_weights()  # within the call, so that a CUDA graph repeats it
