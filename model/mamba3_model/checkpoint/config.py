@@ -8,7 +8,7 @@ import reprlib
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
 from mamba3_model.interop import fla
 from mamba3_model.layers.norms import EPS
@@ -18,47 +18,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MLP_MULTIPLE = 128
-
-# Inclusive ranges. A key whose bounds are integers takes whole numbers only.
-LIMITS: dict[str, tuple[float, float]] = {
-    "d_model": (1, 65_536),
-    "n_layer": (1, 1024),
-    "vocab_size": (1, 4_194_304),
-    "d_intermediate": (0, 1_048_576),
-    "pad_vocab_size_multiple": (1, 65_536),
-    "d_state": (2, 1024),
-    "headdim": (1, 1024),
-    "ngroups": (1, 65_536),
-    "mimo_rank": (1, 64),
-    "chunk_size": (1, 65_536),
-    "expand": (1 / 64, 64.0),
-    "rope_fraction": (0.5, 1.0),
-    "dt_min": (1e-12, 1e3),
-    "dt_max": (1e-12, 1e3),
-    "dt_init_floor": (0.0, 1e3),
-    "A_floor": (0.0, 1e3),
-    "dropout": (0.0, 1.0),
-    "norm_eps": (1e-30, 1.0),
-}
-LAYER_DEFAULTS: dict[str, Any] = {
-    "d_state": 128,
-    "expand": 2,
-    "headdim": 64,
-    "ngroups": 1,
-    "rope_fraction": 0.5,
-    "dt_min": 0.001,
-    "dt_max": 0.1,
-    "dt_init_floor": 1e-4,
-    "A_floor": 1e-4,
-    "is_outproj_norm": False,
-    "is_mimo": False,
-    "mimo_rank": 4,
-    "fuse_pregate_headwise_norm": True,
-    "chunk_size": 64,
-    "dropout": 0.0,
-}
-_MODEL_FLAGS = ("rms_norm", "residual_in_fp32", "fused_add_norm", "tie_embeddings", "projection_bias")
-# Written by other tools, and of no consequence for the result.
+# Keys that other tools write, and that change no result.
 _LABELS = (
     *("_name_or_path", "architectures", "model_type", "dtype", "torch_dtype", "transformers_version"),
     *("use_cache", "bos_token_id", "eos_token_id", "pad_token_id"),
@@ -66,26 +26,47 @@ _LABELS = (
 
 
 @dataclass(frozen=True)
-class Mamba3Config:
-    """Upstream's `MambaConfig`. The fields from `a_activation` on are our additions."""
+class _LayerOptions:
+    """The keys of `ssm_cfg`, with upstream's defaults. A number is annotated with its inclusive limits."""
 
-    d_model: int
-    n_layer: int
-    vocab_size: int
-    d_intermediate: int = 0
+    d_state: Annotated[int, 2, 1024] = 128
+    expand: Annotated[float, 1 / 64, 64.0] = 2
+    headdim: Annotated[int, 1, 1024] = 64
+    ngroups: Annotated[int, 1, 65_536] = 1
+    rope_fraction: Annotated[float, 0.5, 1.0] = 0.5
+    dt_min: Annotated[float, 1e-12, 1e3] = 0.001
+    dt_max: Annotated[float, 1e-12, 1e3] = 0.1
+    dt_init_floor: Annotated[float, 0.0, 1e3] = 1e-4
+    A_floor: Annotated[float, 0.0, 1e3] = 1e-4
+    is_outproj_norm: bool = False
+    is_mimo: bool = False
+    mimo_rank: Annotated[int, 1, 64] = 4
+    fuse_pregate_headwise_norm: bool = True
+    chunk_size: Annotated[int, 1, 65_536] = 64
+    dropout: Annotated[float, 0.0, 1.0] = 0.0
+
+
+@dataclass(frozen=True)
+class Mamba3Config:
+    """Upstream's `MambaConfig`, and from `a_activation` on our additions. A bad value raises ValueError."""
+
+    d_model: Annotated[int, 1, 65_536]
+    n_layer: Annotated[int, 1, 1024]
+    vocab_size: Annotated[int, 1, 4_194_304]
+    d_intermediate: Annotated[int, 0, 1_048_576] = 0
     ssm_cfg: dict[str, Any] = field(default_factory=dict)  # arguments of every `Mamba3` layer
     rms_norm: bool = True
-    residual_in_fp32: bool = True  # kept for the file's sake: our residual is always float32
-    fused_add_norm: bool = True  # likewise: it changes no result
-    pad_vocab_size_multiple: int = 8
+    residual_in_fp32: bool = True  # only written back: the residual is always float32
+    fused_add_norm: bool = True  # only written back: it changes no result
+    pad_vocab_size_multiple: Annotated[int, 1, 65_536] = 8
     tie_embeddings: bool = True
     a_activation: str = "heavy_tail"
     tokenizer: str | None = None
-    norm_eps: float = EPS  # of every norm, those inside a layer too
+    norm_eps: Annotated[float, 1e-30, 1.0] = EPS  # of every norm, those inside a layer too
     projection_bias: bool = False  # on in_proj and out_proj
 
     def __post_init__(self) -> None:
-        for name in (*_MODEL_FLAGS, *(f.name for f in fields(self) if f.name in LIMITS)):
+        for name in (f.name for f in fields(self) if f.name in LIMITS or _TYPES[f.name] is bool):
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
         if self.tokenizer is not None and not (isinstance(self.tokenizer, str) and self.tokenizer):
             raise ValueError(f"tokenizer must be a name or null, not {reprlib.repr(self.tokenizer)}")
@@ -115,13 +96,11 @@ class Mamba3Config:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any], a_activation: str | None = None) -> Mamba3Config:
-        """Read the official layout or flash-linear-attention's. `a_activation` overrides the form of A."""
+        """Read the official layout or flash-linear-attention's. `a_activation` overrides the form of A.
+
+        Raises ValueError, naming the key, for another layout, a misspelt key or a value outside its limits.
+        """
         data = _object("the config", data)
-        if fla.describes(data) and "layer_norm_epsilon" in data and "A_floor" not in data:
-            raise ValueError(
-                "this is the layout of transformers' own Mamba-3 class, which is not supported; load the "
-                "state-spaces/ checkpoint that it was converted from, or see docs/checkpoints.md"
-            )
         if fla.describes(data):
             return cls._from_fla(data, a_activation)
         version = data.pop("format_version", FORMAT_VERSION)
@@ -160,6 +139,11 @@ class Mamba3Config:
 
     @classmethod
     def _from_fla(cls, data: Mapping[str, Any], a_activation: str | None) -> Mamba3Config:
+        if "layer_norm_epsilon" in data and "A_floor" not in data:
+            raise ValueError(
+                "this is the layout of transformers' own Mamba-3 class, which is not supported; load the "
+                "state-spaces/ checkpoint that it was converted from, or see docs/checkpoints.md"
+            )
         translated = fla.official_config(known_options(data, (*fla.KEYS, *_LABELS, "a_activation")))
         try:
             config = cls.from_dict(translated, a_activation)
@@ -173,6 +157,7 @@ class Mamba3Config:
         return config
 
     def to_dict(self) -> dict[str, Any]:
+        """The contents of config.json."""
         implied = {"norm_eps": EPS, "projection_bias": False}.items()  # upstream has no key for these
         return {
             "format_version": FORMAT_VERSION,
@@ -183,37 +168,44 @@ class Mamba3Config:
         }
 
 
+_TYPES = get_type_hints(Mamba3Config, include_extras=True) | get_type_hints(
+    _LayerOptions, include_extras=True
+)
+LIMITS = {key: kind.__metadata__ for key, kind in _TYPES.items() if hasattr(kind, "__metadata__")}
+LAYER_DEFAULTS = asdict(_LayerOptions())
+
+
 def layer_shape(d_model: int, a_activation: str, norm_eps: float = EPS, **options: Any) -> LayerShape:
     """Check `Mamba3`'s arguments, and work out the sizes that follow from them."""
-    o = {key: _checked(key, value) for key, value in (LAYER_DEFAULTS | options).items()}
+    o = _LayerOptions(**{key: _checked(key, value) for key, value in options.items()})
     if a_activation not in A_ACTIVATIONS:
         raise ValueError(
             f"a_activation must be {' or '.join(A_ACTIVATIONS)}, not {reprlib.repr(a_activation)}"
         )
-    inner = int(o["expand"] * _checked("d_model", d_model))
-    heads, spare = divmod(inner, o["headdim"])
+    inner = int(o.expand * _checked("d_model", d_model))
+    heads, spare = divmod(inner, o.headdim)
     if spare or not heads:
-        raise ValueError(f"expand * d_model = {inner} must be a multiple of headdim = {o['headdim']}")
-    if heads % o["ngroups"]:
-        raise ValueError(f"ngroups = {o['ngroups']} must divide the {heads} heads")
-    if o["rope_fraction"] not in (0.5, 1):
-        raise ValueError(f"rope_fraction must be 0.5 or 1.0, not {o['rope_fraction']}")
-    angles = int(o["d_state"] * o["rope_fraction"]) // 2
-    if not angles or (o["is_mimo"] and o["d_state"] % 2):
-        raise ValueError(f"d_state = {o['d_state']} must hold a pair to rotate, and be even for MIMO")
-    if o["dt_min"] > o["dt_max"]:
-        raise ValueError(f"dt_min = {o['dt_min']} must not exceed dt_max = {o['dt_max']}")
+        raise ValueError(f"expand * d_model = {inner} must be a multiple of headdim = {o.headdim}")
+    if heads % o.ngroups:
+        raise ValueError(f"ngroups = {o.ngroups} must divide the {heads} heads")
+    if o.rope_fraction not in (0.5, 1):
+        raise ValueError(f"rope_fraction must be 0.5 or 1.0, not {o.rope_fraction}")
+    angles = int(o.d_state * o.rope_fraction) // 2
+    if not angles or (o.is_mimo and o.d_state % 2):
+        raise ValueError(f"d_state = {o.d_state} must hold a pair to rotate, and be even for MIMO")
+    if o.dt_min > o.dt_max:
+        raise ValueError(f"dt_min = {o.dt_min} must not exceed dt_max = {o.dt_max}")
     return LayerShape(
         heads=heads,
-        head_dim=o["headdim"],
-        state_size=o["d_state"],
+        head_dim=o.headdim,
+        state_size=o.d_state,
         angles=angles,
-        groups=o["ngroups"],
-        rank=o["mimo_rank"] if o["is_mimo"] else 1,
-        is_mimo=o["is_mimo"],
-        out_norm=o["is_outproj_norm"],
+        groups=o.ngroups,
+        rank=o.mimo_rank if o.is_mimo else 1,
+        is_mimo=o.is_mimo,
+        out_norm=o.is_outproj_norm,
         a_activation=a_activation,
-        a_floor=float(o["A_floor"]),
+        a_floor=float(o.A_floor),
         norm_eps=float(_checked("norm_eps", norm_eps)),
     )
 

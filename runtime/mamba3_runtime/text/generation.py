@@ -89,18 +89,13 @@ def generate(
         raise ValueError(
             f"the prompt is empty, and tokenizer {codec.name} has no BOS to start from: give text"
         )
-    return _pieces(
-        runtime, ids, Sampler(temperature, top_k, top_p, seed), Completion(codec, ids, max_tokens, stop)
-    )
+    sampler, completion = Sampler(temperature, top_k, top_p, seed), Completion(codec, ids, max_tokens, stop)
 
+    def pieces(ids: Ids) -> Generator[str, None, None]:
+        with runtime.open() as stream:
+            while not completion.finish_reason:
+                ids = [runtime.sample({stream: ids}, {stream: sampler})[stream]]
+                if text := completion.push(ids[0]):
+                    yield text
 
-def _pieces(
-    runtime: Runtime, ids: Ids, sampler: Sampler, completion: Completion
-) -> Generator[str, None, None]:
-    with runtime.open() as stream:
-        samplers = {stream: sampler}
-        while not completion.finish_reason:
-            token = runtime.sample({stream: ids}, samplers)[stream]
-            if text := completion.push(token):
-                yield text
-            ids = [token]
+    return pieces(ids)

@@ -265,26 +265,20 @@ def find_tokenizer(
     """A model's tokenizer: `given`, else the one among its `files`, else the name `recorded` in its config,
     else the official one for a vocabulary of that size, or None."""
     source = recorded if given is None else given
-    if given is None and layout.VOCABULARY in files:
-        source = _models_own(files, layout.VOCABULARY)
-    elif source is None and vocab_size == OFFICIAL_VOCAB_SIZE:
-        source = _official()
-    if source is None:
+    try:
+        if given is None and layout.VOCABULARY in files:
+            source = FileTokenizer(files, layout.VOCABULARY)
+    except ValueError as error:
+        raise ValueError(f"the model's {error}") from None
+    if source is None and (vocab_size != OFFICIAL_VOCAB_SIZE or (source := _official()) is None):
         return None
     tokenizer = load_tokenizer(source)
     if tokenizer.files and layout.GENERATION in files and layout.VOCABULARY not in files:
         # The model says where its text ends, and leaves the vocabulary to another source.
-        special = {layout.GENERATION: files[layout.GENERATION]}
-        tokenizer = _models_own({**tokenizer.files, **special}, tokenizer.name)
+        merged = {**tokenizer.files, layout.GENERATION: files[layout.GENERATION]}
+        tokenizer = FileTokenizer(merged, tokenizer.name)
     tokenizer.check_fits(vocab_size)
     return tokenizer
-
-
-def _models_own(files: Mapping[str, bytes], name: str) -> Tokenizer:
-    try:
-        return FileTokenizer(files, name)
-    except ValueError as error:
-        raise ValueError(f"the model's {error}") from None
 
 
 def _official() -> Tokenizer | None:
