@@ -18,22 +18,21 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"{error}: pip install 'mamba3-runtime[transformers]'", name=error.name
     ) from None
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
 from mamba3_files import atomic_folder
 from mamba3_files import tokenizer_files as layout
 from mamba3_model.checkpoint.config import Mamba3Config
-from mamba3_model.checkpoint.files import CHECKPOINT_FILES
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
 from mamba3_model.checkpoint.weights import EMBEDDING, HEAD
-from mamba3_model.layers.language_model import Backbone, Block, Mamba3LM
+from mamba3_model.layers.language_model import Backbone, Mamba3LM
 
 __all__ = ["Mamba3Cache", "Mamba3ForCausalLM", "Mamba3HFConfig"]
 
 # transformers 5.24 renamed this field of its outputs.
 _CACHE = "cache" if "cache" in {field.name for field in fields(CausalLMOutputWithPast)} else "past_key_values"
 _IGNORED_LABEL = -100
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "model-*-of-*.safetensors")
 # Arguments of transformers' `from_pretrained` that change nothing here.
 _HARMLESS = ("attn_implementation", "low_cpu_mem_usage", "trust_remote_code", "use_cache", "name_or_path")
 
@@ -90,12 +89,16 @@ class Mamba3Cache(transformers.Cache):
         raise ValueError("Mamba-3's state can't be rewound, so assisted decoding is not supported")
 
 
-class Mamba3Block(GradientCheckpointingLayer, Block):
-    """A block that transformers can checkpoint."""
-
-
 class Mamba3Model(Backbone):
     """The backbone under transformers' calling convention. TRL calls it directly, to fuse the head."""
+
+    @property
+    def gradient_checkpointing(self) -> bool:
+        return self.checkpointing
+
+    @gradient_checkpointing.setter
+    def gradient_checkpointing(self, enabled: bool) -> None:
+        self.checkpointing = enabled
 
     def forward(  # type: ignore[override]
         self,
@@ -176,7 +179,7 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
     _tied_weights_keys: ClassVar = {HEAD: EMBEDDING}
-    _no_split_modules: ClassVar = ["Mamba3Block"]
+    _no_split_modules: ClassVar = ["Block"]
     _is_stateful = True
 
     def __init__(self, config: Mamba3HFConfig | Mamba3Config, model: Mamba3LM | None = None) -> None:
@@ -187,10 +190,7 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
         model = Mamba3LM(settings) if model is None else model
         self.backbone, self.lm_head = model.backbone, model.lm_head
         self.tokenizer_files = model.tokenizer_files
-        # Subclasses that add no state are put in place, as torch's own parametrize and fully_shard do.
-        self.backbone.__class__ = Mamba3Model
-        for block in self.backbone.layers:
-            block.__class__ = Mamba3Block
+        self.backbone.__class__ = Mamba3Model  # it adds no state; torch's parametrize does the same
         self.post_init()
 
     def initialize_weights(self) -> None:
@@ -309,11 +309,16 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
             model.generation_config = transformers.GenerationConfig.from_dict(generation)
         return model.to(_one_device(device_map)).eval()
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+    def save_pretrained(  # type: ignore[override]
+        self, save_directory: str | os.PathLike[str], is_main_process: bool = True, **kwargs: Any
+    ) -> None:
         """As in transformers, but atomic, and with the tokenizer's files if the folder has none.
 
         The result is a checkpoint for `Mamba3LM.from_pretrained` and for every command.
         """
+        follower = torch.distributed.is_initialized() and torch.distributed.get_rank() > 0
+        if follower or not is_main_process or kwargs.get("distributed_checkpoint"):
+            return super().save_pretrained(save_directory, is_main_process, **kwargs)
         folder = Path(save_directory).expanduser()
         files = self._tokenizer_contents() if not (folder / layout.VOCABULARY).exists() else {}
         if layout.SPECIAL_TOKENS in files:  # it would override a tokenizer that is saved here afterwards
@@ -321,22 +326,26 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
             del files[layout.SPECIAL_TOKENS]
         if kwargs.get("push_to_hub"):
             kwargs.setdefault("repo_id", folder.name)
-        if not kwargs.get("is_main_process", True):
-            return super().save_pretrained(folder, *args, **kwargs)
-        with atomic_folder(folder, () if self._hf_peft_config_loaded else CHECKPOINT_FILES) as staging:
+        beside = self._hf_peft_config_loaded or kwargs.get("variant")  # then the weights have other names
+        with atomic_folder(folder, () if beside else _WEIGHT_FILES) as staging:
             for name, data in files.items():
                 (staging / name).write_bytes(data)
-            super().save_pretrained(staging, *args, **kwargs)
+            super().save_pretrained(staging, **kwargs)
 
     def to_language_model(self) -> Mamba3LM:
         """A copy as a `Mamba3LM`, with any active PEFT adapter merged in. `export` calls this itself.
 
         Raises:
-            ValueError: If the weights are not finite or do not fit the config.
+            ValueError: If a weight is not finite, or a module is not as the config describes it.
         """
+        config = self.config.to_native()
+        merged = Mamba3LM(config, device="meta")
         # Copied apart, so that an adapter on one of two tied weights does not reach the other.
-        parts = {name: _merged(copy.deepcopy(getattr(self, name))) for name in ("backbone", "lm_head")}
-        tensors, config = nn.ModuleDict(parts).state_dict(), self.config.to_native()
+        for name in ("backbone", "lm_head"):
+            setattr(merged, name, _merged(copy.deepcopy(getattr(self, name))))
+        merged.backbone.__class__ = Backbone
+        merged.check_as_configured()
+        tensors = merged.state_dict()
         tied = config.tie_embeddings and torch.equal(tensors[HEAD], tensors[EMBEDDING])
         model = Mamba3LM.from_weights(replace(config, tie_embeddings=tied), tensors)
         model.tokenizer_files = TokenizerFiles(self._tokenizer_contents(), config.tokenizer)

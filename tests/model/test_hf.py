@@ -202,6 +202,34 @@ def test_a_tokenizer_saved_afterwards_is_not_overridden(checkpoint, model, tmp_p
     assert transformers.AutoTokenizer.from_pretrained(tmp_path).eos_token == "<pad>"
 
 
+def test_a_save_replaces_only_the_weights_that_it_writes(model, tmp_path, monkeypatch):
+    model.save_pretrained(tmp_path, max_shard_size=5000)
+    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, variant="copy")
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda *_: 1)
+    monkeypatch.setattr(transformers.PreTrainedModel, "save_pretrained", lambda *_: None)  # as on other ranks
+    model.save_pretrained(tmp_path)
+    assert sorted(path.name for path in tmp_path.glob("model*")) == [
+        "model.copy.safetensors",
+        "model.safetensors",
+    ]
+
+
+def test_an_edit_that_the_config_lacks_is_not_exported(model, tmp_path):
+    model.backbone.layers[1].mixer.A_floor = 0.5
+    with pytest.raises(ValueError, match=r"layers\.1\.mixer has other settings"):
+        export(model, tmp_path)
+
+
+def test_the_auto_class_does_not_drop_an_adapter(model, tmp_path):
+    model.save_pretrained(tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    get_peft_model(base, LoraConfig(target_modules=["in_proj"])).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match=r"PeftModel\.from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+
+
 def arguments(folder, **more):
     quiet = {"report_to": "none", "disable_tqdm": True, "logging_steps": 1, "use_cpu": True}
     return {"output_dir": folder, "max_steps": 3, "learning_rate": 1e-2, "bf16": False, **quiet, **more}
@@ -257,6 +285,11 @@ def test_sft_trainer_gives_one_loss_for_every_layout(model, plain, tmp_path, opt
     model.resize_token_embeddings(len(TOKENS))  # TRL's softmax would also cover the head's padding rows
     first, *_, last = losses(sft(model, tmp_path, **options))
     assert first == pytest.approx(mean_loss(plain), rel=1e-4) and last < first - 0.05
+
+
+def test_sft_trainer_in_bf16(model, plain, tmp_path):
+    model.resize_token_embeddings(len(TOKENS))
+    assert losses(sft(model, tmp_path, bf16=True))[0] == pytest.approx(mean_loss(plain), rel=3e-2)
 
 
 def test_a_peft_adapter_from_sft_trainer_merges_and_the_live_model_exports(

@@ -68,7 +68,7 @@ class LanguageModel(Subject):
     def __init__(self, model: Mamba3LM, dtype: str | None) -> None:
         dtype, config = dtype or own_dtype(model), model.config
         manifest = language_manifest(model, dtype)
-        model._check_as_configured()
+        model.check_as_configured()
         for name, part in model.named_modules():
             if forward_is_altered(part):
                 warnings.warn(  # not an error, since most only watch

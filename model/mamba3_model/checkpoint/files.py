@@ -29,7 +29,7 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-CHECKPOINT_FILES = (CONFIG, *WEIGHTS, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")  # globs
+_OWN_FILES = (CONFIG, *WEIGHTS, "model-*-of-*.safetensors", "pytorch_model-*-of-*.bin")  # globs
 
 
 def read_checkpoint(
@@ -137,11 +137,11 @@ def write_checkpoint(
     """Replace the Mamba-3 checkpoint in `folder`, if there is one, and keep everything else there."""
     folder = Path(folder).expanduser()
     recover(folder)
-    clash = next((path for glob in CHECKPOINT_FILES for path in folder.glob(glob)), None)
+    clash = next((path for glob in _OWN_FILES for path in folder.glob(glob)), None)
     if clash is not None and not _is_mamba3(folder / CONFIG):
         raise FileExistsError(f"{clash} is not part of a Mamba-3 checkpoint in our layout; save elsewhere")
     added = {} if config.tokenizer == "bytes" else files_to_add(folder, tokenizer, clash is not None)
-    with atomic_folder(folder, replaces=CHECKPOINT_FILES) as staging:
+    with atomic_folder(folder, replaces=_OWN_FILES) as staging:
         for name, data in added.items():
             (staging / name).write_bytes(data)
         (staging / CONFIG).write_text(json.dumps(config.to_dict(), indent=2) + "\n", encoding="utf-8")

@@ -189,4 +189,4 @@ def _check_plain(model: Mamba3LM) -> None:
         else:
             continue
         raise ValueError(f"the fused model reads plain layers' weights, and {name or 'the model'} {problem}")
-    model._check_as_configured()
+    model.check_as_configured()

@@ -188,7 +188,7 @@ class Mamba3LM(nn.Module):
         model._tie()
         return model.eval()
 
-    def _check_as_configured(self) -> None:
+    def check_as_configured(self) -> None:
         """Refuse an edit that a model built from the config and the weights would lack."""
         parts = dict(self.named_modules(remove_duplicate=False))
         for name, blank in Mamba3LM(self.config, device="meta").named_modules():
@@ -210,7 +210,7 @@ class Mamba3LM(nn.Module):
         blanks = dict(Mamba3LM(self.config, device="meta").named_parameters())
         tensors = self.state_dict()
         try:  # what could not be loaded again must not replace what can
-            self._check_as_configured()
+            self.check_as_configured()
             fit_weights(blanks, tensors, tensors[HEAD].dtype, copy=False)
         except ValueError as error:
             raise ValueError(f"nothing was saved to {folder}: {error}") from None

@@ -1,6 +1,11 @@
-import pytest
+import asyncio
+import json
+import shutil
 
-from mamba3_runtime import Runtime, Sampler, generate
+import pytest
+import tokenizers
+
+from mamba3_runtime import Runtime, Sampler, Scheduler, generate, load_tokenizer
 from tests.runtime.targets import ORT, TEXT_BUNDLE
 
 
@@ -60,3 +65,36 @@ def test_text_needs_a_tokenizer_that_fits():
             generate(runtime, "a")
         with pytest.raises(ValueError, match="256 ids"):
             generate(runtime, "a", tokenizer="bytes")
+
+
+@pytest.mark.parametrize("how", ["stop", "eos_token_id"])
+def test_a_special_token_ends_the_text_in_generate_and_the_scheduler(runtime, tmp_path, monkeypatch, how):
+    with runtime.open() as stream:
+        ids, sampler = [1], Sampler(seed=4)
+        for _ in range(3):
+            ids.append(runtime.sample({stream: ids[-1:]}, {stream: sampler})[stream])
+    assert len(set(ids)) == 4
+    words = {"<|eot_id|>" if id == ids[3] else f"w{id}": id for id in range(256)}
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    inner.add_special_tokens(["<|eot_id|>"])
+    inner.save(str(tmp_path / "tokenizer.json"))
+    if how == "eos_token_id":
+        (tmp_path / "generation_config.json").write_text(json.dumps({how: [1, ids[3]]}))
+    monkeypatch.setitem(vars(runtime), "tokenizer", load_tokenizer(tmp_path))
+    options = {"max_tokens": 9, "stop": ["<|eot_id|>"] if how == "stop" else []}
+
+    async def scheduled():
+        with Scheduler(runtime) as scheduler:
+            return [piece async for piece in scheduler.complete([1], sampler=Sampler(seed=4), **options)]
+
+    want = [f" w{ids[1]}", f" w{ids[2]}"]
+    assert list(generate(runtime, [1], seed=4, **options)) == asyncio.run(scheduled()) == want
+
+
+def test_a_released_bundle_keeps_its_tokenizer_also_when_saved_again(tmp_path):
+    released = shutil.copytree(TEXT_BUNDLE, tmp_path / "bundle")
+    shutil.copytree(TEXT_BUNDLE.with_name("bundle-tokenizer"), released, dirs_exist_ok=True)
+    with Runtime.load(released, device="cpu") as runtime:
+        runtime.tokenizer.save(tmp_path / "tokenizer.json")
+        for tokenizer in (runtime.tokenizer, load_tokenizer(tmp_path)):
+            assert (tokenizer.encode("ba"), tokenizer.eos_ids) == ([0, 3, 2], (1,))
