@@ -182,7 +182,16 @@ def configured(adapter, folder, **changes):
 @pytest.mark.parametrize("key", ["rank_pattern", "alpha_pattern"])
 @pytest.mark.parametrize(
     "pattern",
-    ["(.*.*)*x", r"(.|.)*(.|.)*\d\d", "((a{999}){999}){999}", "(" * 400 + ")" * 400, "a" * 10**6, "("],
+    [
+        "(.*.*)*x",
+        r"(.|.)*(.|.)*\d\d",
+        "((a{999}){999}){999}",
+        "(" * 20 + "a" + ")+" * 20,
+        "(){999999999}",
+        "(" * 400 + ")" * 400,
+        "a" * 10**6,
+        "(",
+    ],
     ids=lambda pattern: pattern[:20],
 )
 def test_a_hostile_pattern_is_refused_or_matches_nothing(adapter, tmp_path, monkeypatch, key, pattern):

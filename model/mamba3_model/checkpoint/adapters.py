@@ -6,15 +6,15 @@ import json
 import math
 import os
 import re
-import time
+import subprocess
+import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-import regex
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
@@ -33,9 +33,20 @@ PREFIX = "base_model.model."
 # PEFT warns of config keys that it does not know, so what we add goes in the weights' metadata.
 _STAMP, _TOKENIZER, _BASE = "mamba3", "mamba3_tokenizer", "mamba3_base"
 FORMAT_VERSION = 1
-MAX_PATTERN_SECONDS = 5.0  # of CPU time, to match all of an option's patterns against all layers
+MAX_PATTERN_SECONDS = 10  # to match all of an option's patterns against all layers
 _SAMPLES = 16  # recorded of each base weight
 _TENSOR = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.lora_([AB])\.weight")
+# Patterns are matched in a child process, since `re` has no timeout. RE2 lacks some of the syntax that PEFT
+# allows, and `regex` can take exponential memory to compile a pattern.
+_MATCHER = r"""
+import contextlib, json, re, sys
+with contextlib.suppress(ImportError, ValueError):
+    import resource
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+    resource.setrlimit(resource.RLIMIT_AS, (1 << 28, 1 << 28))
+patterns, names = json.load(sys.stdin)
+print(json.dumps([next((p for p in patterns if re.fullmatch(rf"(.*\.)?({p})", n)), None) for n in names]))
+"""
 # Options that may be set without changing what a merge computes. The tensors say which layers are adapted.
 _UNDERSTOOD = (
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "rank_pattern"),
@@ -83,8 +94,8 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
     try:
         _check_stamp(record, module)
         pairs = _pairs(tensors, module)
-        ranks = _layer_values(config, pairs, "r", "rank_pattern")
-        alphas = _layer_values(config, pairs, "lora_alpha", "alpha_pattern")
+        ranks = _layer_values(config, list(pairs), "r", "rank_pattern")
+        alphas = _layer_values(config, list(pairs), "lora_alpha", "alpha_pattern")
         weights = {name: _adapted_weight(module, name, pair, ranks[name]) for name, pair in pairs.items()}
         changed = _changed_weight(record, module)
     except ValueError as error:
@@ -197,27 +208,27 @@ def _adapted_weight(module: nn.Module, name: str, pair: Mapping[str, Tensor], ra
     return layer.weight
 
 
-def _layer_values(config: Mapping[str, Any], names: Iterable[str], key: str, option: str) -> dict[str, float]:
+def _layer_values(config: Mapping[str, Any], names: list[str], key: str, option: str) -> dict[str, float]:
     """Each layer's rank or alpha: that of the first pattern that matches the end of its name, else `key`."""
     if not isinstance(patterns := config.get(option) or {}, dict):
         raise ValueError(f"{option} in {CONFIG} must be a JSON object")
-    values, deadline = dict[str, Any](), time.process_time() + MAX_PATTERN_SECONDS
-    for pattern, value in patterns.items():
-        try:
-            # The timeout does not cover compiling, which unrolls counted repeats. (?x) could hide one.
-            counts = (int(count) or 1 for count in re.findall(r"{(\d+)", pattern))
-            if len(pattern) > 1 << 16 or math.prod(counts) > 1000 or re.search(r"\(\?[\w-]*x", pattern):
-                raise ValueError("it is too large, or in verbose mode")
-            match = regex.compile(rf"(.*\.)?({pattern})").fullmatch
-            for name in names:
-                if (left := deadline - time.process_time()) <= 0:
-                    raise TimeoutError("it takes too long")
-                if match(name, timeout=left):
-                    values.setdefault(name, value)
-        except (regex.error, ValueError, TimeoutError, RecursionError) as error:
-            raise ValueError(f"{option} in {CONFIG}: cannot match {pattern[:60]!r}: {error}") from None
-    values = {name: values.get(name, config.get(key)) for name in names}
+    matches = _first_matches(option, list(patterns), names) if patterns else [None] * len(names)
+    values = {name: patterns.get(match, config.get(key)) for name, match in zip(names, matches, strict=True)}
     for value in values.values():
         if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e30:
             raise ValueError(f"{key} in {CONFIG} must be a positive number, not {value!r}")
     return values
+
+
+def _first_matches(option: str, patterns: list[str], names: list[str]) -> list[Any]:
+    command, given = [sys.executable, "-ISc", _MATCHER], json.dumps([patterns, names])
+    try:
+        child = subprocess.run(
+            command, input=given, capture_output=True, text=True, timeout=MAX_PATTERN_SECONDS
+        )
+    except subprocess.TimeoutExpired:
+        raise ValueError(f"{option} in {CONFIG} holds a pattern that takes too long to match") from None
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2][:200]
+        raise ValueError(f"{option} in {CONFIG} holds a broken pattern: {reason}")
+    return json.loads(child.stdout)
