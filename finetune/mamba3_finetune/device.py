@@ -1,4 +1,4 @@
-"""Choosing where and in what precision to train, and running the step's kernels there."""
+"""Choosing the device and the precision, moving batches there, and launching the step's kernels."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
 
 
 def compute_dtype(weight: Tensor) -> torch.dtype:
-    """What a product with this weight runs in."""
+    """The dtype of a matrix product with this weight, under any autocast."""
     kind = weight.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype
 

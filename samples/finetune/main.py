@@ -32,7 +32,7 @@ def chart(training: dict[int, float], held_out: dict[int, float]) -> str:
     def y(loss: float) -> int:
         return round(220 - 190 * loss / top)
 
-    parts = ['<rect width="600" height="260" fill="white"/>', '<text x="50" y="18">nats a byte</text>']
+    parts = ['<rect width="600" height="260" fill="white"/>', '<text x="50" y="18">nats per byte</text>']
     for loss in range(top + 1):
         parts.append(
             f'<path d="M50 {y(loss)}H580" stroke="#ddd"/><text x="32" y="{y(loss) + 4}">{loss}</text>'

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
 
 class _Row(NamedTuple):
     parts: list[Piece]
-    continues: bool  # whether the first part takes up where the lane's last row ended
+    continues: bool  # whether the first part continues the lane's previous row
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Batcher:
     ranks: int = 1
 
     def endless(self, seed: int, skip: int = 0) -> Iterator[Batch]:
-        """Shuffled anew for each pass."""
+        """Batches without end, after the first `skip`. Each pass over the data is shuffled anew."""
         order = (piece for number in itertools.count() for piece in self._pass(seed, number))
         return map(self._batch, itertools.islice(self._rows(order), skip, None))
 
@@ -59,7 +59,7 @@ class Batcher:
         return map(self._batch, self._rows(self.pieces[i] for i in range(len(self.pieces))))
 
     def count(self, seed: int, passes: float) -> float:
-        """How many batches so many passes take, judging by the first."""
+        """The number of batches in that many passes, estimated from the first pass."""
         filled = span = 0
         for rows in self._rows(self._pass(seed, 0)):
             filled, span = filled + sum(bool(row.parts) for row in rows), span + 1

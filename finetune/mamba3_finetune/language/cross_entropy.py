@@ -16,7 +16,7 @@ _GAIN = 2.0**14  # on the logits' gradient, which lies within [-1, 1]: keeps sma
 
 
 def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
-    """The summed loss of (tokens, width) against (vocabulary, width). A negative label counts for nothing."""
+    """The summed loss of (tokens, width) against (vocabulary, width). Negative labels are ignored."""
     dtype = compute_dtype(weight)
     if not torch.is_grad_enabled():
         hidden, weight = hidden.detach(), weight.detach()
@@ -25,7 +25,7 @@ def head_loss(hidden: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 class _HeadLoss(torch.autograd.Function):
-    """The gradients are found on the way forward, which saves computing the logits a second time."""
+    """Computes the gradients in the forward pass, so that the logits need not be computed twice."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, dtype: torch.dtype) -> Tensor:
@@ -35,8 +35,8 @@ class _HeadLoss(torch.autograd.Function):
         hidden, weight = hidden.to(dtype), weight.to(dtype)
         losses = hidden.new_empty(len(hidden), dtype=torch.float32)
         count = 1 << (max(MAX_LOGITS[hidden.device.type] // len(weight), 16).bit_length() - 1)
-        if head_trained and hidden.is_cuda:  # each run of rows costs a pass over the head's gradient
-            count = max(count, 2 * weight.shape[1])  # so allow it as many bytes as that has
+        if head_trained and hidden.is_cuda:  # each chunk of rows costs a pass over the head's gradient
+            count = max(count, 2 * weight.shape[1])  # so a chunk may be as large as that gradient
         for first in range(0, len(hidden), count):
             rows = slice(first, first + count)
             logits = hidden[rows] @ weight.T
@@ -54,7 +54,7 @@ class _HeadLoss(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        # In place, for the head's may be a gigabyte. Autograd notices, and refuses a second backward.
+        # In place, since the head's gradient may take a gigabyte. Autograd then refuses a second backward.
         return *(None if x is None else x.mul_(grad / _GAIN) for x in ctx.saved_tensors), None, None
 
 

@@ -13,7 +13,7 @@ from mamba3_plugins.cuda.launch import aligned
 
 
 class Room:
-    """Where a weight's first gradient of a step may be computed, to save zeroing that and adding to it."""
+    """A weight's part of the buffer. Computing a step's first gradient there saves a zeroing and an add."""
 
     def __init__(self) -> None:
         self.view: Tensor | None = None
@@ -28,7 +28,7 @@ _rooms = WeakIdKeyDictionary()
 
 
 def room_of(weight: Tensor) -> Room:
-    """From the next step on, `FlatGradients` offers this weight its part of the buffer."""
+    """From the next step on, `FlatGradients` fills this weight's slot before the first backward pass."""
     return _rooms.setdefault(weight, Room())
 
 

@@ -1,4 +1,4 @@
-"""The processes of a `torchrun`, with one process as the plain case."""
+"""Collectives over the processes of a `torchrun`. Each also works without a process group."""
 
 from __future__ import annotations
 

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -54,16 +53,21 @@ def check_folder(folder: Path, resume: bool) -> bool:
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other runs out of it where its file system has locks."""
+    """Make the folder, and keep other runs out of it where its file system has locks.
+
+    The lock is on the folder itself. A lock file would be written before we know that the folder is ours.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
-            stack.enter_context(FileLock(folder / ".lock", timeout=0))
-        except Timeout:
-            raise OSError(f"another run is using {folder}: stop it, or give another folder") from None
-        except (OSError, NotImplementedError):
-            if not os.access(folder, os.W_OK):
-                raise
+            import fcntl
+
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked data loader would keep it
+        except (ImportError, OSError) as error:
+            if isinstance(error, BlockingIOError):
+                raise OSError(f"another run is using {folder}: stop it, or give another folder") from None
         yield
 
 

@@ -230,3 +230,10 @@ def test_fit_notices_other_batches_frozen_weights_and_settings(tmp_path, change,
     assert resume() == resume()
     with pytest.raises(ValueError, match=f"had .*{message}"):
         resume(**change)
+
+
+def test_a_folder_that_holds_something_else_is_not_written_to(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(FileExistsError, match="is not empty"):
+        run(tmp_path)
+    assert os.listdir(tmp_path) == ["notes.txt"]
