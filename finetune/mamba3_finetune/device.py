@@ -72,7 +72,7 @@ def compute_dtype(weight: Tensor) -> torch.dtype:
 
 
 @contextmanager
-def repeatable() -> Iterator[None]:
+def deterministic() -> Iterator[None]:
     """Have PyTorch choose kernels with a fixed order of sums, as for an embedding's gradient, or warn."""
     if torch.are_deterministic_algorithms_enabled():
         yield
@@ -89,7 +89,7 @@ def repeatable() -> Iterator[None]:
         settings.fill_uninitialized_memory = fill  # type: ignore[attr-defined]
 
 
-def launched(plan: Plan, like: Tensor, /, **values: Tensor | float | None) -> bool:
+def try_launch(plan: Plan, like: Tensor, /, **values: Tensor | float | None) -> bool:
     """Run the plan if `like` is on a GPU. Otherwise the caller does the same work on the host."""
     device = gpu.device_of(like)
     if device is not None:
@@ -98,7 +98,7 @@ def launched(plan: Plan, like: Tensor, /, **values: Tensor | float | None) -> bo
     return device is not None
 
 
-def wide_product(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+def matmul_f32(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
     """The product of two matrices as float32, never rounded to 16 bits, in which a long sum may overflow."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32, out=out)

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from mamba3_finetune.device import compute_dtype, launched, wide_product
-from mamba3_finetune.optim.gradients import room_of
+from mamba3_finetune.device import compute_dtype, matmul_f32, try_launch
+from mamba3_finetune.optim.gradients import gradient_slot
 from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import is_plain
 from mamba3_model.layers.norms import RMSNorm
@@ -76,7 +76,7 @@ class _NormLinear(torch.autograd.Function):
         total = residual.clone() if branch is None else gpu.empty(residual.shape, torch.float32, residual)
         rows, width = total.shape[:-1].numel(), total.shape[-1]
         normed = gpu.empty(total.shape, dtype, total)
-        launched(
+        try_launch(
             dense.add_norm(gpu.DTYPES[dtype], rows, width, False, eps),
             total,
             before=residual,
@@ -85,7 +85,7 @@ class _NormLinear(torch.autograd.Function):
             out=normed,
             norm_weight=gpu.readable(gain.float()),
         )
-        ctx.eps, ctx.room = eps, room_of(weight)
+        ctx.eps, ctx.slot = eps, gradient_slot(weight)
         ctx.save_for_backward(total, gain, weight)
         return total, normed @ weight.to(dtype).T
 
@@ -99,7 +99,7 @@ class _NormLinear(torch.autograd.Function):
         d_residual = gpu.empty(total.shape, torch.float32, total)
         d_branch = gpu.empty(total.shape, dtype, total) if ctx.needs_input_grad[1] else None
         d_gain = gpu.empty((plan.launches[0].blocks, len(gain)), torch.float32, total)
-        launched(
+        try_launch(
             plan,
             total,
             sum=total,
@@ -110,14 +110,14 @@ class _NormLinear(torch.autograd.Function):
             d_input=d_branch,
             d_weight=d_gain,
         )
-        d_weight = wide_product(d_out.T, normed, ctx.room.take()) if ctx.needs_input_grad[3] else None
+        d_weight = matmul_f32(d_out.T, normed, ctx.slot.take()) if ctx.needs_input_grad[3] else None
         return d_residual, d_branch, d_gain.sum(0), d_weight, None, None
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.room = room_of(weight)
+        ctx.slot = gradient_slot(weight)
         ctx.save_for_backward(x, weight)
         return x @ weight.to(x.dtype).T
 
@@ -126,7 +126,7 @@ class _Linear(torch.autograd.Function):
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
         x, weight = ctx.saved_tensors
         d_x, d_out, x = d_out @ weight.to(x.dtype), d_out.flatten(0, -2), x.flatten(0, -2)
-        return d_x, wide_product(d_out.T, x, ctx.room.take()) if ctx.needs_input_grad[1] else None
+        return d_x, matmul_f32(d_out.T, x, ctx.slot.take()) if ctx.needs_input_grad[1] else None
 
 
 class _GatedLinear(torch.autograd.Function):
@@ -136,8 +136,8 @@ class _GatedLinear(torch.autograd.Function):
     def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
         rows, width = hidden.shape[:-1].numel(), weight.shape[1]
         gated = gpu.empty((*hidden.shape[:-1], width), hidden.dtype, hidden)
-        launched(dense.swiglu(gpu.DTYPES[hidden.dtype], rows, width), hidden, input=hidden, out=gated)
-        ctx.room = room_of(weight)
+        try_launch(dense.swiglu(gpu.DTYPES[hidden.dtype], rows, width), hidden, input=hidden, out=gated)
+        ctx.slot = gradient_slot(weight)
         ctx.save_for_backward(hidden, weight)
         return gated @ weight.to(hidden.dtype).T
 
@@ -148,5 +148,5 @@ class _GatedLinear(torch.autograd.Function):
         d_out = d_out.flatten(0, -2)
         gated, d_hidden = d_out @ weight.to(hidden.dtype), gpu.empty(hidden.shape, hidden.dtype, hidden)
         plan = training.swiglu_backward(gpu.DTYPES[hidden.dtype], *gated.shape)
-        launched(plan, hidden, input=hidden, d_input=d_hidden, out=gated)
-        return d_hidden, wide_product(d_out.T, gated, ctx.room.take()) if ctx.needs_input_grad[1] else None
+        try_launch(plan, hidden, input=hidden, d_input=d_hidden, out=gated)
+        return d_hidden, matmul_f32(d_out.T, gated, ctx.slot.take()) if ctx.needs_input_grad[1] else None

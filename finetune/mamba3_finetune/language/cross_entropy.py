@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mamba3_finetune.device import compute_dtype, launched, wide_product
+from mamba3_finetune.device import compute_dtype, matmul_f32, try_launch
 from mamba3_model.ops import gpu
 from mamba3_plugins import training
 
@@ -42,11 +42,11 @@ class _HeadLoss(torch.autograd.Function):
             logits = hidden[rows] @ weight.T
             _softmax_loss(logits, labels[rows], losses[rows], _GAIN if any(ctx.needs_input_grad) else 0)
             if d_hidden is not None:
-                d_hidden[rows] = wide_product(logits, weight)
+                d_hidden[rows] = matmul_f32(logits, weight)
             if head_trained and d_weight is None:
-                d_weight = wide_product(logits.T, hidden[rows])
+                d_weight = matmul_f32(logits.T, hidden[rows])
             elif d_weight is not None:
-                d_weight += wide_product(logits.T, hidden[rows])
+                d_weight += matmul_f32(logits.T, hidden[rows])
             del logits
         ctx.save_for_backward(d_hidden, d_weight)
         return losses.sum()
@@ -61,7 +61,7 @@ class _HeadLoss(torch.autograd.Function):
 def _softmax_loss(logits: Tensor, labels: Tensor, losses: Tensor, gain: float) -> None:
     """Fill `losses` and, unless `gain` is 0, replace the logits with `gain` times their gradient."""
     plan = training.cross_entropy(gpu.DTYPES[logits.dtype], *logits.shape)
-    if launched(plan, logits, logits=logits, labels=labels, losses=losses, gain=gain):
+    if try_launch(plan, logits, logits=logits, labels=labels, losses=losses, gain=gain):
         return
     live, chosen = labels >= 0, labels.clamp(min=0)[:, None]
     logs = logits.float().log_softmax(-1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from mamba3_finetune.device import launched
+from mamba3_finetune.device import try_launch
 from mamba3_finetune.limits import MAX_FACTOR, check_number, check_whole
 from mamba3_finetune.optim.gradients import FlatGradients
 from mamba3_plugins import training
@@ -102,7 +102,7 @@ class AdamW:
     def step(self, factor: Tensor, overflow: Tensor) -> None:
         """Update with `factor` times the gradients, unless `overflow` is set."""
         schedule = self.schedule
-        if not launched(
+        if not try_launch(
             training.adamw(len(self.weights)),
             self.weights,
             overflow=overflow,

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mamba3_finetune.device import launched
+from mamba3_finetune.device import try_launch
 from mamba3_finetune.limits import check_number
 from mamba3_finetune.optim.gradients import FlatGradients
 from mamba3_finetune.optim.scaler import LossScaler
@@ -136,7 +136,7 @@ class _Norm:
 
     def measure(self, scale: Tensor | None, unscale: bool) -> None:
         plan = training.measure_norm(self.longest)
-        if launched(plan, self.norm, **self.fields, scale=scale, unscale=unscale):
+        if try_launch(plan, self.norm, **self.fields, scale=scale, unscale=unscale):
             return
         width = training.NORM_BLOCK_LANES
         lanes = self.norm.new_zeros(training.norm_blocks(self.longest) * width)
@@ -154,7 +154,7 @@ class _Norm:
         self.factor.fill_(coefficient / (divisor if unscale else 1) if math.isfinite(total) else 1)
 
     def apply(self) -> None:
-        if not launched(training.apply_factor(self.longest), self.norm, **self.fields):
+        if not try_launch(training.apply_factor(self.longest), self.norm, **self.fields):
             for part in self.parts:
                 part.mul_(self.factor)
 

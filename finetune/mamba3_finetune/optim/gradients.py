@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mamba3_plugins.cuda.launch import aligned
 
 
-class Room:
+class GradientSlot:
     """A weight's part of the buffer. Computing a step's first gradient there saves a zeroing and an add."""
 
     def __init__(self) -> None:
@@ -24,12 +24,12 @@ class Room:
         return None if view is None else view.detach()
 
 
-_rooms = WeakIdKeyDictionary()
+_slots = WeakIdKeyDictionary()
 
 
-def room_of(weight: Tensor) -> Room:
+def gradient_slot(weight: Tensor) -> GradientSlot:
     """From the next step on, `FlatGradients` fills this weight's slot before the first backward pass."""
-    return _rooms.setdefault(weight, Room())
+    return _slots.setdefault(weight, GradientSlot())
 
 
 class FlatGradients:
@@ -59,12 +59,12 @@ class FlatGradients:
     @contextmanager
     def accumulating(self, first: bool) -> Iterator[None]:
         """Wraps a backward pass, whose gradients are added to the buffer or, if `first`, replace it."""
-        rooms, start = [], 0
+        slots, start = [], 0
         for name, p in self.parameters.items():
             p.grad = self.views[name]
-            if first and (room := _rooms.get(p)):
-                p.grad, room.view = None, self.views[name]
-                rooms.append(room)
+            if first and (slot := _slots.get(p)):
+                p.grad, slot.view = None, self.views[name]
+                slots.append(slot)
                 self.buffer[start : self.starts[name]].zero_()
                 start = self.starts[name] + p.numel()
         if first:
@@ -72,9 +72,9 @@ class FlatGradients:
         try:
             yield
         finally:
-            for room in rooms:
-                room.view = None
-        if rooms:
+            for slot in slots:
+                slot.view = None
+        if slots:
             self.collect()
 
     @torch.no_grad()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mamba3_finetune.device import choose_precision, launched
+from mamba3_finetune.device import choose_precision, try_launch
 from mamba3_finetune.limits import check_number, check_whole
 from mamba3_finetune.optim.gradients import FlatGradients
 from mamba3_plugins import training
@@ -88,7 +88,7 @@ class LossScaler:
     def update(self) -> None:
         """Update the scale, in a loop that steps its optimizer by other means than `step`."""
         overflow, self._overflow = self._pending_overflow(), None
-        if launched(
+        if try_launch(
             training.update_scale(),
             overflow,
             overflow=overflow,

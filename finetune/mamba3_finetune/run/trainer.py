@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from mamba3_finetune.device import autocast, choose_precision, repeatable, to_device
+from mamba3_finetune.device import autocast, choose_precision, deterministic, to_device
 from mamba3_finetune.limits import check_number
 from mamba3_finetune.optim.adamw import AdamW, Schedule, decays
 from mamba3_finetune.optim.clipping import GradientClipper, Region
@@ -147,7 +147,7 @@ class Trainer:
         if first:
             self._results.zero_()
         synchronising = self._parallel.no_sync() if self._parallel and not last else nullcontext()
-        with self._gradients.accumulating(first), repeatable(), torch.enable_grad(), synchronising:
+        with self._gradients.accumulating(first), deterministic(), torch.enable_grad(), synchronising:
             with autocast(self.device, self.precision):
                 loss = (self._parallel or self._objective)(batch) * share
             self.scaler.scale(loss).backward()

@@ -208,7 +208,7 @@ def _adapted_weight(module: nn.Module, name: str, pair: Mapping[str, Tensor], ra
     return layer.weight
 
 
-def _layer_values(config: Mapping[str, Any], names: list[str], key: str, option: str) -> dict[str, float]:
+def _layer_values(config: Mapping[str, Any], names: list[str], key: str, option: str) -> dict[str, Any]:
     """Each layer's rank or alpha: that of the first pattern that matches the end of its name, else `key`."""
     if not isinstance(patterns := config.get(option) or {}, dict):
         raise ValueError(f"{option} in {CONFIG} must be a JSON object")

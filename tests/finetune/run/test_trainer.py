@@ -10,7 +10,7 @@ from torch import nn
 from mamba3_finetune import Batch, LossScaler, Schedule, Trainer, add_lora, dt_region, fit
 from mamba3_finetune.language import blocks
 from mamba3_finetune.optim.adamw import decays
-from mamba3_finetune.optim.gradients import Room, room_of
+from mamba3_finetune.optim.gradients import GradientSlot, gradient_slot
 from mamba3_model.ops.reference import scan_chunked
 from tests.finetune.helpers import digest, gradients, lm_trainer, small_model, text_batch, weights
 from tests.support import error
@@ -241,17 +241,17 @@ def test_gradients_computed_in_the_buffer_equal_those_added_to_it(kernels, monke
 
     got, in_place = run()
     assert in_place == [False, False, True, False, True, False]
-    monkeypatch.setattr(blocks, "room_of", lambda weight: Room())
+    monkeypatch.setattr(blocks, "gradient_slot", lambda weight: GradientSlot())
     assert torch.equal(got, run()[0])
 
 
 def test_a_failed_step_offers_the_buffer_to_nobody():
     def loss(model, x):
-        room_of(model.weight)
+        gradient_slot(model.weight)
         return model(x).sum()
 
     trainer = Trainer(model := nn.Linear(30, 1), loss, Schedule(3))
     trainer.step(points(0))
     with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
         trainer.step(torch.zeros(1, 2))
-    assert room_of(model.weight).take() is None
+    assert gradient_slot(model.weight).take() is None
