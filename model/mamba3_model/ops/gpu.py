@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,16 +35,19 @@ def scan_for(proj: Tensor, shape: LayerShape) -> Scan | None:
 
 def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
     """Launch with `values` as the fields of the kernels' Args. Tensors must be contiguous, on one device."""
-    like = next(value for value in values.values() if isinstance(value, Tensor))
+    fields: dict[str, Any] = values.copy()
+    for name, value in values.items():  # one plain loop, as small calls are bound by the host's time
+        if value is None:
+            fields[name] = 0
+        elif isinstance(value, Tensor):
+            like, fields[name] = value, value.data_ptr()
     if plan.workspace_bytes:
-        values["workspace"] = empty((plan.workspace_bytes,), torch.uint8, like)
-    fields = {
-        name: value.data_ptr() if isinstance(value, Tensor) else value or 0 for name, value in values.items()
-    }
+        workspace = empty((plan.workspace_bytes,), torch.uint8, like)
+        fields["workspace"] = workspace.data_ptr()
     with _selected(index := like.get_device()):
         # The public torch.cuda.current_stream builds a Stream object, which costs about as much as a launch.
         stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
-        plan.run(device, stream, **fields)  # type: ignore[arg-type]
+        plan.run(device, stream, **fields)
 
 
 def _selected(index: int) -> AbstractContextManager[object]:

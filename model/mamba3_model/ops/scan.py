@@ -25,7 +25,7 @@ _INPUTS = "Tensor proj, Tensor[] params, Tensor[] state, Tensor? lengths, Tensor
 _INPUTS += ", ".join(f"{kind} {name}" for name, kind in _SETTINGS.items())
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 torch.library.define("mamba3::scan", f"({_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)", tags=_TAGS)
-torch.library.define("mamba3::scan_backward", f"(Tensor[] grads, {_INPUTS}) -> Tensor[]", tags=_TAGS)
+torch.library.define("mamba3::scan_backward", f"(Tensor?[] grads, {_INPUTS}) -> Tensor[]", tags=_TAGS)
 
 
 def scan(
@@ -88,9 +88,7 @@ def _forward(proj: Tensor, params: list[Tensor], state: list[Tensor], *rest: Any
     return tuple(map(_own_memory, _reference(shape, proj, params, state, lengths, cu_seqlens)))
 
 
-def _backward(
-    grads: list[Tensor], proj: Tensor, params: list[Tensor], state: Any, *rest: Any
-) -> list[Tensor]:
+def _backward(grads: list[Any], proj: Tensor, params: list[Tensor], state: Any, *rest: Any) -> list[Tensor]:
     """The gradients of `proj`, of all of `params` as one vector, and of each part of `state`."""
     rows, shape = rest[:2], _shape(*rest[2:])
     if kernels := gpu.scan_for(proj, shape):
@@ -101,7 +99,8 @@ def _backward(
         proj = proj.detach().requires_grad_()
         params, state = ([x.detach().to(dtype).requires_grad_() for x in part] for part in (params, state))
         results = _reference(shape, proj, params, state, *rows)
-        loss = sum((x * grad).sum() for x, grad in zip(results, grads, strict=True))
+        loss = sum((x * grad).sum() for x, grad in zip(results, grads, strict=True) if grad is not None)
+        loss = loss + proj[:0].sum()  # a tensor with a graph, even if no result has a gradient
         d_proj, *found = torch.autograd.grad(loss, [proj, *params, *state], materialize_grads=True)  # type: ignore[arg-type]
     d_params = torch.cat([x.flatten() for x in found[: len(params)]])
     return [_own_memory(d_proj), d_params, *map(_own_memory, found[len(params) :])]
@@ -127,6 +126,7 @@ def _fake_backward(grads: Any, proj: Tensor, params: Any, state: Any, *_: Any) -
 
 def _save_inputs(ctx: Any, inputs: tuple, output: Any) -> None:
     proj, params, state, lengths, cu_seqlens, *ctx.settings = inputs
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(proj, lengths, cu_seqlens, *params, *state)
 
 

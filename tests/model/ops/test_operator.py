@@ -46,6 +46,7 @@ def test_opcheck(device, rows, with_state):
     inputs = proj, list(params.values()), state
     torch.library.opcheck(torch.ops.mamba3.scan.default, (*inputs, *rest))
     grads = [torch.randn_like(x) for x in torch.ops.mamba3.scan(*inputs, *rest)]
+    grads[1:] = grads[1:] if with_state else [None] * 4
     inputs = proj.detach(), *([x.detach() for x in group] for group in inputs[1:])
     torch.library.opcheck(torch.ops.mamba3.scan_backward.default, (grads, *inputs, *rest))
 
