@@ -56,33 +56,28 @@ class Backbone(nn.Module):
 
     def forward(
         self,
-        input_ids: Tensor | None,
+        input_ids: Tensor,
         state: Sequence[LayerState] | None = None,
         *,
         lengths: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         positions: Tensor | None = None,
-        inputs_embeds: Tensor | None = None,
     ) -> tuple[Tensor, list[LayerState]]:
-        """As `Mamba3LM.forward`. `inputs_embeds`, (batch, time, d_model), can take the place of the ids."""
-        x: Any = input_ids if inputs_embeds is None else inputs_embeds
-        if (input_ids is None) == (inputs_embeds is None):
-            raise ValueError("give exactly one of input_ids and inputs_embeds")
-        if inputs_embeds is None:
-            check_integers("input_ids", x, ("batch", "time"))
-        x = x if lengths is None else zero_padding(x, lengths)
-        if inputs_embeds is None:
-            check_integers("input_ids", x, ("batch", "time"), self.vocab_size - 1)
-            x = self.embedding(x)
+        axes = ("batch", "time")
+        if lengths is not None:
+            check_integers("input_ids", input_ids, axes)
+            input_ids = zero_padding(input_ids, lengths)
+        check_integers("input_ids", input_ids, axes, self.vocab_size - 1)
         if positions is not None:
-            check_integers("positions", positions, (x.shape[0], "count"), x.shape[1] - 1)
+            check_integers("positions", positions, (input_ids.shape[0], "count"), input_ids.shape[1] - 1)
         if state is not None and len(state) != len(self.layers):
             raise ValueError(f"the state has {len(state)} layers and the model {len(self.layers)}")
-        residual, states = Steps(lengths, cu_seqlens, self.checkpointing).run(self.layers, x, state)
+        embedded = self.embedding(input_ids)
+        residual, states = Steps(lengths, cu_seqlens, self.checkpointing).run(self.layers, embedded, state)
         hidden = residual.total()
         if positions is not None:
             hidden = hidden.gather(1, positions.long()[..., None].expand(-1, -1, hidden.shape[-1]))
-        return self.norm_f(hidden).to(x.dtype), states
+        return self.norm_f(hidden).to(embedded.dtype), states
 
 
 def _reset(module: Any) -> None:

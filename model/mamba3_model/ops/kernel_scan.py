@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mamba3_model.ops import gpu
+from mamba3_model.ops import gpu, reference_scan
 from mamba3_plugins.scan.loader import Scan
 from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape
 
@@ -75,19 +74,20 @@ class KernelScan(torch.autograd.Function):
         ctx: Any, scan: Scan, lengths: Tensor | None, starts: Tensor | None, proj: Tensor, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
         count = len(scan.shape.parameters)
-        params, state = gpu.concatenate(tensors[:count]), tensors[count:]
+        ctx.scan, ctx.count, ctx.params = scan, count, gpu.concatenate(tensors[:count])
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(proj, params, lengths, starts, *state)
-        ctx.scan = scan
-        return forward(scan, proj, params, state, lengths, starts)
+        ctx.save_for_backward(proj, lengths, starts, *tensors)
+        return forward(scan, proj, ctx.params, tensors[count:], lengths, starts)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        proj, params, lengths, starts, *state = ctx.saved_tensors
+        proj, lengths, starts, *tensors = ctx.saved_tensors
+        scan, rows = ctx.scan, (lengths, starts)
+        if torch.is_grad_enabled():  # create_graph=True, and the backward kernels have no derivative
+            return None, None, None, *reference_scan.backward(scan.shape, grads, [proj, *tensors], *rows)
         gpu.device_of(proj)  # autograd's thread may have no CUDA context yet
-        d_proj, d_params, *d_state = backward(ctx.scan, grads, proj, params, state, lengths, starts)
-        return None, None, None, d_proj, *gpu.split_parameters(d_params, ctx.scan.shape), *d_state
+        d_proj, d_params, *d_state = backward(scan, grads, proj, ctx.params, tensors[ctx.count :], *rows)
+        return None, None, None, d_proj, *gpu.split_parameters(d_params, scan.shape), *d_state
 
 
 def _inputs(

@@ -1,7 +1,7 @@
 """The scan, which is everything between `in_proj` and `out_proj`, and its operator `torch.ops.mamba3.scan`.
 
 Compilers and exporters see the operator. Eager calls skip the dispatcher and go straight to the same code:
-on a GPU that saves the host's time, and on a CPU autograd can then differentiate the reference to any order.
+on a GPU that saves the host's time, and on a CPU autograd then need not run the reference twice.
 """
 
 from __future__ import annotations
@@ -12,11 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
-from mamba3_model.ops import gpu, kernel_scan
+from mamba3_model.ops import gpu, kernel_scan, reference_scan
 from mamba3_model.ops.checks import check_scan
-from mamba3_model.ops.reference import LayerState, scan_chunked, scan_packed
+from mamba3_model.ops.reference import LayerState
 from mamba3_plugins.scan.shape import LayerShape, Mamba2Shape
 
 # An empty `state` stands for zeros. The arguments after `mamba2` are the fields of LayerShape.
@@ -47,7 +46,7 @@ def scan(
     if kernels := gpu.scan_for(proj, shape):
         out, *after = kernel_scan.KernelScan.apply(kernels, lengths, cu_seqlens, proj, *ordered, *state or ())
     else:
-        out, *after = _reference(shape, proj, ordered, state, lengths, cu_seqlens)
+        out, *after = reference_scan.forward(shape, proj, ordered, state, lengths, cu_seqlens)
     return out, LayerState(*after)
 
 
@@ -70,22 +69,12 @@ def _shape(mamba2: bool, *settings: Any) -> LayerShape:
     return (Mamba2Shape if mamba2 else LayerShape)(*settings)
 
 
-def _reference(
-    shape: LayerShape, proj: Tensor, params: Sequence[Tensor], state: Any, lengths: Any, cu_seqlens: Any
-) -> tuple[Tensor, ...]:
-    if isinstance(shape, Mamba2Shape):
-        raise ValueError("the operator runs Mamba-2 on the GPU kernels only; call mamba2_scan")
-    form, rows = (scan_chunked, lengths) if cu_seqlens is None else (scan_packed, cu_seqlens)
-    out, after = form(proj, dict(zip(shape.parameters, params, strict=True)), shape, state or None, rows)
-    return out, *after
-
-
 def _forward(proj: Tensor, params: list[Tensor], state: list[Tensor], *rest: Any) -> tuple[Tensor, ...]:
     (lengths, cu_seqlens), shape = rest[:2], _shape(*rest[2:])
     check_scan(shape, proj, params, state or None, lengths, cu_seqlens)
     if kernels := gpu.scan_for(proj, shape):
         return kernel_scan.forward(kernels, proj, gpu.concatenate(params), state, lengths, cu_seqlens)
-    return tuple(map(_own_memory, _reference(shape, proj, params, state, lengths, cu_seqlens)))
+    return tuple(map(_own_memory, reference_scan.forward(shape, proj, params, state, lengths, cu_seqlens)))
 
 
 def _backward(grads: list[Any], proj: Tensor, params: list[Tensor], state: Any, *rest: Any) -> list[Tensor]:
@@ -94,16 +83,10 @@ def _backward(grads: list[Any], proj: Tensor, params: list[Tensor], state: Any, 
     if kernels := gpu.scan_for(proj, shape):
         return kernel_scan.backward(kernels, grads, proj, gpu.concatenate(params), state, *rows)
     dtype = torch.promote_types(proj.dtype, torch.float32)
-    # Inside an operator autograd is switched off below grad mode. Leaving inference mode switches it on.
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast(proj.device.type, enabled=False):
-        proj = proj.detach().requires_grad_()
-        params, state = ([x.detach().to(dtype).requires_grad_() for x in part] for part in (params, state))
-        results = _reference(shape, proj, params, state, *rows)
-        loss = sum((x * grad).sum() for x, grad in zip(results, grads, strict=True) if grad is not None)
-        loss = loss + proj[:0].sum()  # a tensor with a graph, even if no result has a gradient
-        d_proj, *found = torch.autograd.grad(loss, [proj, *params, *state], materialize_grads=True)  # type: ignore[arg-type]
+    with torch.no_grad():
+        d_proj, *found = reference_scan.backward(shape, grads, [proj, *params, *state], *rows)
     d_params = torch.cat([x.flatten() for x in found[: len(params)]])
-    return [_own_memory(d_proj), d_params, *map(_own_memory, found[len(params) :])]
+    return [_own_memory(d_proj), *(_own_memory(x.to(dtype)) for x in (d_params, *found[len(params) :]))]
 
 
 def _own_memory(x: Tensor) -> Tensor:
@@ -130,18 +113,16 @@ def _save_inputs(ctx: Any, inputs: tuple, output: Any) -> None:
     ctx.save_for_backward(proj, lengths, cu_seqlens, *params, *state)
 
 
-@once_differentiable
-def _flat_gradients(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-    proj, lengths, cu_seqlens, *tensors = ctx.saved_tensors
-    count = len(_shape(*ctx.settings).parameters)
-    inputs = proj, tensors[:count], tensors[count:], lengths, cu_seqlens
-    return tuple(torch.ops.mamba3.scan_backward(list(grads), *inputs, *ctx.settings))
-
-
-def _gradients(ctx: Any, *grads: Tensor) -> tuple[Any, ...]:
-    d_proj, d_params, *d_state = _flat_gradients(ctx, *grads)
-    d_params = gpu.split_parameters(d_params, _shape(*ctx.settings))
-    return d_proj, d_params, d_state, None, None, *[None] * len(ctx.settings)
+def _gradients(ctx: Any, *grads: Tensor | None) -> tuple[Any, ...]:
+    (proj, lengths, cu_seqlens, *tensors), shape = ctx.saved_tensors, _shape(*ctx.settings)
+    count = len(shape.parameters)
+    if torch.is_grad_enabled():  # create_graph=True, and the backward operator has no derivative
+        d_proj, *found = reference_scan.backward(shape, grads, [proj, *tensors], lengths, cu_seqlens)
+    else:
+        inputs = proj, tensors[:count], tensors[count:], lengths, cu_seqlens
+        d_proj, d_params, *d_state = torch.ops.mamba3.scan_backward(list(grads), *inputs, *ctx.settings)
+        found = gpu.split_parameters(d_params, shape) + d_state
+    return d_proj, found[:count], found[count:], None, None, *[None] * len(ctx.settings)
 
 
 torch.library.impl("mamba3::scan", "default", _forward)

@@ -51,13 +51,6 @@ def test_checkpointing_keeps_the_gradients_also_with_dropout():
     assert all(map(torch.equal, gradients(model), want)) and len(calls) == 3
 
 
-def test_embeddings_in_place_of_ids():
-    backbone = small().backbone
-    assert torch.equal(backbone(None, inputs_embeds=backbone.embedding(IDS))[0], backbone(IDS)[0])
-    with pytest.raises(ValueError, match="exactly one"):
-        backbone(None)
-
-
 @pytest.mark.parametrize(
     "build",
     [

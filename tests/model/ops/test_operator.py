@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3, Mamba3Config, Mamba3LM, mamba2_scan
+from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.ops.scan import scan, scan_operator
 from tests.kernels import Bench
 from tests.model.helpers import SHAPES, scan_inputs
@@ -74,12 +75,25 @@ def test_the_operator_gives_the_eager_results_and_gradients(device, rows, with_s
         assert got.dtype == want.dtype == dtype and error(got, want) < 1e-6
 
 
-def test_second_derivatives_work_in_eager_mode_and_the_operator_refuses_them():
+def test_second_derivatives_of_the_reference_match_finite_differences():
     proj, params, *_ = arguments("cpu", "packed", False, torch.float64, 3)
     assert torch.autograd.gradgradcheck(lambda x: scan(x, params, SHAPES["mimo"])[0], [proj], fast_mode=True)
-    loss = scan_operator(proj, params, SHAPES["mimo"])[0].square().sum()
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        torch.autograd.grad(loss, proj, create_graph=True)[0].sum().backward()
+
+
+@pytest.mark.parametrize("place", ["twin", GPU])
+@pytest.mark.parametrize("function", [scan, scan_operator])
+def test_a_gradient_penalty_through_two_calls(device, function):
+    proj, params, *_ = arguments(device, "whole", False)
+
+    def penalty_gradients(function):
+        state = function(proj, params, SHAPES["mimo"])[1]
+        loss = function(proj, params, SHAPES["mimo"], state)[0].sin().sum() + proj.sin().sum()
+        leaves = [proj, *params.values()]
+        penalty = sum(x.square().sum() for x in torch.autograd.grad(loss, leaves, create_graph=True))
+        return torch.autograd.grad(penalty, leaves, materialize_grads=True)
+
+    for got, want in zip(penalty_gradients(function), penalty_gradients(scan_chunked), strict=True):
+        assert error(got, want) < 1e-3
 
 
 def compare_compiled(module, call, calls, backend):
