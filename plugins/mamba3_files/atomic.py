@@ -14,7 +14,7 @@ import shutil
 import sys
 import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -65,6 +65,11 @@ def atomic_folder(path: str | os.PathLike[str], replaces: Sequence[str] = ()) ->
                 folder.rename(target)
 
 
+def scratch_folder(path: Path) -> AbstractContextManager[Path]:
+    """A temporary folder inside the folder `path`. A signal removes it, and so does `recover(path)`."""
+    return _staging(path.resolve(), path.resolve())
+
+
 def recover(path: str | os.PathLike[str]) -> None:
     """Finish the moves that a killed writer of `path` had begun, and delete its temporary files.
 
@@ -94,7 +99,7 @@ def _staging(parent: Path, target: Path) -> Iterator[Path]:
                 locked.enter_context(FileLock(stage / _LOCK))
             (stage / _NEW).mkdir(parents=True)
             yield stage / _NEW
-            _sync(target.parent)
+            _sync(parent)
         finally:
             with held_signals(), suppress(OSError):
                 locked.close()

@@ -2,18 +2,22 @@
 
 import dataclasses
 import json
+import os
 import shutil
 import signal
 import sys
 
+import numpy as np
 import onnx
 import pytest
 
 from mamba3_cli import main
 from mamba3_export import BuildError, build, verify
 from mamba3_plugins import pools
+from mamba3_plugins.scan import forward
 from mamba3_plugins.tensorrt import fields, library
 from mamba3_runtime import BackendUnavailableError, BundleError, Runtime
+from mamba3_runtime.backends.trt import TrtBackend
 from mamba3_runtime.bundle.engines import DECODE, PREFILL, Limits
 from mamba3_runtime.bundle.folder import Bundle
 from tests import standin
@@ -23,6 +27,7 @@ from tests.runtime.targets import TEXT_BUNDLE
 
 RELEASED = TEXT_BUNDLE.with_name("built-bundle")  # its engine is the stand-in's
 CASE = "siso-groups-norm"
+SMALL = {"max_batch": 2, "prefill_batch": 1, "prefill_tokens": 80}  # the twin runs every limit, slowly
 
 
 @pytest.fixture
@@ -70,9 +75,9 @@ def test_the_command_keeps_an_engine_that_auto_and_verify_then_use(
 
 
 @pytest.mark.parametrize(("before", "after"), [(b"..", b"..."), (b"from another GPU", b".")])
-def test_the_timing_cache_grows_or_starts_again(cuda, fresh, tmp_path, before, after):
+def test_the_timing_cache_grows_or_starts_again(cuda, tmp_path, before, after):
     (path := tmp_path / "timings").write_bytes(before)
-    build(fresh, timing_cache=path)
+    build(shutil.copytree(RELEASED, tmp_path / "bundle"), **SMALL, timing_cache=path)
     assert path.read_bytes() == after
 
 
@@ -111,6 +116,87 @@ def test_the_other_form_of_a_is_refused_in_bf16_too(cuda, tmp_path, monkeypatch)
     other_a(monkeypatch)
     with pytest.raises(BuildError, match="is wrong"):
         build(path)
+
+
+def spoil(monkeypatch, when, where):
+    """An engine that gives zeros for some logits of some calls."""
+    run = TrtBackend.run
+
+    def spoilt(self, batch):
+        outputs = run(self, batch)
+        if when(*batch.inputs["input_ids"].shape):
+            outputs["logits"][where] = 0
+        return outputs
+
+    monkeypatch.setattr(TrtBackend, "run", spoilt)
+
+
+@pytest.mark.parametrize(
+    ("when", "where", "size"),
+    [
+        (lambda rows, time: (rows, time) == (9, 1), np.s_[8], "9 × 1"),
+        (lambda rows, time: (rows, time) == (3, 200), np.s_[2, 150], "3 × 200"),
+        (lambda rows, time: (rows, time) == (1, 200), np.s_[0, 100], "1 × 200"),
+        (lambda rows, time: (rows, time) == (3, 2), np.s_[1], "3 × 200"),
+    ],
+    ids=["most rows", "largest prefill", "one long row", "the state after a prefill"],
+)
+def test_an_engine_that_is_wrong_only_at_a_limit_is_refused(cuda, tmp_path, monkeypatch, when, where, size):
+    before = contents(path := shutil.copytree(RELEASED, tmp_path / "bundle"))
+    spoil(monkeypatch, when, where)
+    with pytest.raises(BuildError, match=f"is wrong.*{size} "):
+        build(path, max_batch=9, prefill_batch=3, prefill_tokens=200)
+    assert contents(path) == before
+
+
+@pytest.mark.parametrize("place", standin.PLACES)
+def test_a_fault_in_the_scans_segments_is_found(tmp_path, monkeypatch, place):
+    standin.install(monkeypatch, place)
+    path, plan = shutil.copytree(golden_bundle("mimo", "bf16"), tmp_path / "bundle"), forward.plan
+
+    def without_summaries(*args, **options):
+        made = plan(*args, **options)
+        kept = tuple(launch for launch in made.launches if launch.kernel.name != "summarise")
+        return dataclasses.replace(made, launches=kept)
+
+    monkeypatch.setattr(forward, "plan", without_summaries)
+    with pytest.raises(BuildError, match=r"is wrong.*1 × 128 "):
+        build(path, max_batch=1, prefill_batch=1, prefill_tokens=128, timing_cache=tmp_path / "timings")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("case", "dtype"), [(CASE, "f32"), ("mimo", "bf16"), ("siso", "f16")])
+def test_a_sound_engine_passes_at_the_default_limits(tmp_path, monkeypatch, case, dtype):
+    standin.install(monkeypatch, "gpu")
+    path = shutil.copytree(golden_bundle(case, dtype), tmp_path / "bundle")
+    assert build(path, timing_cache=tmp_path / "timings").status == "passed"
+
+
+def test_an_interrupted_build_leaves_the_engine_and_its_record_together(cuda, tmp_path, monkeypatch):
+    path = shutil.copytree(RELEASED, tmp_path / "models" / "bundle")
+    names, handler = sorted(os.listdir(path)), signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    def move(source, target, real=os.replace):
+        real(source, target)
+        if os.path.basename(target) == "model.engine":
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(os, "rename", move)
+    monkeypatch.setattr(os, "replace", move)
+    with pytest.raises(KeyboardInterrupt):
+        build(path, **SMALL)
+    signal.signal(signal.SIGINT, handler)
+    assert os.listdir(path.parent) == ["bundle"] and sorted(os.listdir(path)) == names
+    Runtime.load(path, "tensorrt").close()
+
+
+def test_sigterm_stops_the_builder_through_the_programs_own_handler(cuda, tmp_path):
+    before, steps = contents(path := shutil.copytree(RELEASED, tmp_path / "bundle")), []
+    handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(len(steps)))
+    with pytest.raises(SystemExit, match="2"):  # so it did not run inside TensorRT's first callback
+        build(path, progress=lambda *step: steps.append(step) or signal.raise_signal(signal.SIGTERM))
+    signal.signal(signal.SIGTERM, handler)
+    assert contents(path) == before
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The graphs and our builder against a real TensorRT parser and builder."""
 
+import shutil
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from mamba3_export import build
+from tests import standin
 from tests.bundles import golden_bundle
 from tests.support import CASES
 
@@ -25,3 +28,18 @@ def test_real_parser_and_builder(check, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("passed ") == len(paths)
+
+
+@pytest.mark.large
+def test_bf16_weights_stay_narrow_in_a_real_engine(tmp_path):
+    script = Path(__file__).with_name("with_rtx.py")
+    command = [sys.executable, script, "narrow", tmp_path, golden_bundle("mimo", "bf16")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_build_gives_rtx_products_in_bf16(tmp_path, monkeypatch):
+    standin.install(monkeypatch, "twin", "tensorrt_rtx")
+    path = shutil.copytree(golden_bundle("mimo", "bf16"), tmp_path / "bundle")
+    verdict = build(path, **standin.LIMITS, rtx=True)
+    assert verdict.status == "passed" and verdict.whole > 1e-3  # float32 products give 1e-6

@@ -14,6 +14,7 @@ import tensorrt_rtx as trt  # noqa: E402
 
 from mamba3_export.tensorrt.engine import profiles  # noqa: E402
 from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
+from mamba3_export.tensorrt.rtx import multiply_in_bf16  # noqa: E402
 from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
 from mamba3_runtime.bundle.engines import Limits  # noqa: E402
 from mamba3_runtime.bundle.folder import Bundle  # noqa: E402
@@ -70,6 +71,17 @@ def nodes(bundle, folder):
 
 def standard(bundle, folder):
     build(bundle, bundle.path / GRAPH, folder)
+
+
+def narrow(bundle, folder):
+    graph, weights = bundle.copy(GRAPH, folder), bundle.copy(WEIGHTS, folder)
+    sizes = []
+    for rewrite in (lambda graph: None, multiply_in_bf16):
+        rewrite(graph)
+        build(bundle, graph, folder)
+        sizes.append((folder / "plan").stat().st_size)
+    print("weights", weights.stat().st_size, "engines", *sizes)
+    assert sizes[0] - sizes[1] > weights.stat().st_size / 2, sizes
 
 
 def cut(bundle, folder):

@@ -53,6 +53,23 @@ def _fixed_shapes(model):
     return {name: tuple(shape) for name, shape in dims.items() if -1 not in shape}
 
 
+def _for_a_cpu(serialised):
+    """No CPU kernel multiplies bf16, so such a product is computed in float32 and rounded."""
+    model, nodes, make = onnx.load_from_string(serialised), [], onnx.helper.make_node
+    narrow = {x.name for x in model.graph.initializer if x.data_type == onnx.TensorProto.BFLOAT16}
+    for node in model.graph.node:
+        if node.op_type == "Gemm" and node.input[1] in narrow:
+            (result,), wide = node.output, [f"{node.output[0]}/{index}" for index in range(3)]
+            nodes += [make("Cast", [node.input[i]], [wide[i]], to=onnx.TensorProto.FLOAT) for i in range(2)]
+            node.input[:], node.output[:] = wide[:2], wide[2:]
+            nodes += [node, make("Cast", wide[2:], [result], to=onnx.TensorProto.BFLOAT16)]
+        else:
+            nodes.append(node)
+    model.graph.ClearField("node")
+    model.graph.node.extend(nodes)
+    return model.SerializeToString()
+
+
 def _fail(error, result):
     print(f"[TRT] [E] {error}", file=sys.stderr)
     return result
@@ -216,7 +233,9 @@ class ICudaEngine:
             if not cuda.active:
                 torch.cuda.synchronize()
         else:
-            self._session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+            self._session = onnxruntime.InferenceSession(
+                _for_a_cpu(model), providers=["CPUExecutionProvider"]
+            )
 
     @property
     def device_memory_size_v2(self):

@@ -6,12 +6,14 @@ import hashlib
 import logging
 import os
 import re
-import tempfile
 from pathlib import Path
+from typing import Any
 
 import mamba3_plugins
 from mamba3_export.checks.verification import STREAMS, Verdict, judge
+from mamba3_export.tensorrt.limits import fault_at_limits
 from mamba3_export.tensorrt.plan import BuildError, Profile, Progress, make_plan
+from mamba3_files.atomic import recover, scratch_folder
 from mamba3_plugins.cuda import cache, driver
 from mamba3_plugins.cuda.queues import Queue, entered
 from mamba3_plugins.tensorrt import library, plugin
@@ -37,11 +39,27 @@ def build(
     device: str = "cuda",
     progress: Progress | None = None,
 ) -> Verdict:
-    """Add an engine for this GPU to the bundle, in place of any earlier one, and say how close it came.
+    """Build a TensorRT engine for this GPU, check it, and add it to the bundle in place of any earlier one.
 
-    The limits bound one run of the engine, not what a `Runtime` takes. TensorRT-RTX is used if `rtx` is set
-    or it alone is installed. `progress(phase, steps done, steps in all)` is called as TensorRT works.
+    Args:
+        bundle: A folder that `export` wrote.
+        max_batch, prefill_batch, prefill_tokens: The most streams in a decode step, and the most streams
+            and tokens a stream in a prefill. They bound one run of the engine, not what a `Runtime` takes.
+        workspace_mib: The most scratch memory for one layer. By default, TensorRT's limit.
+        timing_cache: A file that speeds up later builds. By default, one in the kernel cache.
+        rtx: Use TensorRT-RTX even if TensorRT is installed.
+        device: "cuda" or "cuda:N".
+        progress: Called with a phase's name, its steps done and its steps in all, as TensorRT works.
+
+    Returns:
+        How close the engine came to the bundle's expected outputs.
+
+    Raises:
+        BuildError: The engine could not be built, or is wrong. Any earlier engine stays.
+        BackendUnavailableError, ImportError: There is no usable GPU, or no TensorRT.
+        ValueError: An option is out of range, or the bundle is damaged.
     """
+    recover(bundle)
     limits, opened = Limits(max_batch, prefill_batch, prefill_tokens), Bundle(bundle)
     if workspace_mib is not None and (not is_whole(workspace_mib) or not 1 <= workspace_mib <= 1 << 20):
         raise ValueError(f"workspace_mib must be a whole number from 1 to {1 << 20}, not {workspace_mib!r}")
@@ -59,13 +77,18 @@ def build(
     opened.check(EXPECTED)
 
     _log.info("Building %s with %s", opened.path / GRAPHS[name], origin)
-    with entered(queue.context), tempfile.TemporaryDirectory() as private:
-        graph = opened.copy(GRAPHS[name], Path(private))
-        opened.copy(WEIGHTS, Path(private))
+    with entered(queue.context), scratch_folder(opened.path) as private:
+        graph = opened.copy(GRAPHS[name], private)
+        opened.copy(WEIGHTS, private)
+        is_bf16, has_bf16 = opened.manifest.dtype == "bf16", driver.current().target.arch >= 80
         if name == library.FULL:
-            if opened.manifest.dtype == "bf16" and driver.current().target.arch < 80:
+            if is_bf16 and not has_bf16:
                 raise BuildError(f"TensorRT has no bf16 on {origin.gpu}: export with --dtype f16 or f32")
             plugin.register(trt)
+        elif is_bf16 and has_bf16:
+            from mamba3_export.tensorrt.rtx import multiply_in_bf16  # only RTX's extra brings onnx-ir
+
+            multiply_in_bf16(graph)
         plan = make_plan(
             trt,
             graph,
@@ -75,17 +98,31 @@ def build(
             timing_cache=_timings(origin, timing_cache) if name == library.FULL else None,
             progress=progress,
         )
-    _log.info("Checking the engine against the reference")
+    verdict = _check(opened, queue, origin, limits, plan)
+    write_engine(opened, origin, limits, plan)
+    return verdict
+
+
+def _check(bundle: Bundle, queue: Queue, origin: Origin, limits: Limits, plan: Any) -> Verdict:
+    _log.info("Checking the engine against the reference, and at its limits")
+    slots = max(STREAMS, limits.max_batch, limits.prefill_batch)
     try:
-        with Runtime(opened, TrtBackend(opened.manifest, queue, STREAMS, name, limits, plan)) as runtime:
-            verdict = judge(opened, runtime)
+        backend = TrtBackend(bundle.manifest, queue, slots, origin.library, limits, plan)
+        with Runtime(bundle, backend) as runtime:
+            verdict = judge(bundle, runtime)
+            fault = verdict.detail
+            if verdict.status == "passed":  # two runs of the engine may each be one bound off
+                fault = fault_at_limits(bundle, backend, limits, 2 * (verdict.bound or 0))
     except NonFiniteError:
-        raise _refusal(opened, origin, "it gives NaN or infinity") from None
+        fault = "it gives NaN or infinity"
     except RuntimeError as error:
         raise BuildError(f"the engine from {origin} does not run, so it was not kept: {error}") from error
-    if verdict.status != "passed":
-        raise _refusal(opened, origin, verdict.detail)
-    write_engine(opened, origin, limits, plan)
+    if fault:
+        advice = "" if bundle.manifest.dtype == "f32" else "export with --dtype f32, or "
+        raise BuildError(
+            f"the engine from {origin} is wrong, so it was not kept: {fault}; "
+            f"{advice}use another back end, and please report this"
+        )
     return verdict
 
 
@@ -98,11 +135,3 @@ def _timings(origin: Origin, given: str | os.PathLike[str] | None) -> Path:
     if given is not None:
         return Path(given).expanduser()
     return cache.folder() / f"timings-{hashlib.sha256(str(origin).encode()).hexdigest()[:16]}"
-
-
-def _refusal(bundle: Bundle, origin: Origin, detail: str) -> BuildError:
-    advice = "" if bundle.manifest.dtype == "f32" else "export with --dtype f32, or "
-    return BuildError(
-        f"the engine from {origin} is wrong, so it was not kept: {detail}; "
-        f"{advice}use another back end, and please report this"
-    )

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import signal
-import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mamba3_files import atomic_file
+from mamba3_files.signals import held_signals
 from mamba3_plugins.tensorrt import library, plugin_errors
 
 Progress = Callable[[str, int, int], None]  # a phase's name, its steps done, and its steps in all
-Profile = Sequence[Mapping[str, tuple[int, ...]]]  # the least, usual and largest shape of each input
+Profile = Sequence[Mapping[str, tuple[int, ...]]]  # the minimum, optimum and maximum shape of each input
 
 
 class BuildError(RuntimeError):
@@ -52,12 +51,15 @@ def make_plan(
         if config.add_optimization_profile(profile) < 0:
             raise BuildError(f"TensorRT {trt.__version__} refused the profile that ends at {dict(most)}")
     timings = _open_timings(config, timing_cache) if timing_cache else None
-    config.progress_monitor = monitor = _monitor(trt, progress or (lambda *_: None))
 
-    with plugin_errors(), _interruptible(monitor):
+    # What a signal handler raised would land in one of our callbacks, where TensorRT would swallow it.
+    with plugin_errors(), held_signals() as signals:
+        config.progress_monitor = monitor = _monitor(trt, progress or (lambda *_: None), signals)
         plan = builder.build_serialized_network(network, config)
     if monitor.error is not None:
         raise monitor.error
+    if plan is None and signals:
+        raise BuildError(f"the build was stopped by signal {signals[0]}")
     if plan is None:
         raise BuildError(
             f"TensorRT {trt.__version__} could not build {graph}; its own message is above. "
@@ -84,23 +86,9 @@ def _open_timings(config: Any, path: Path) -> Any:
     return None
 
 
-@contextlib.contextmanager
-def _interruptible(monitor: Any) -> Iterator[None]:
-    """Ctrl-C would be raised on entering one of our callbacks, where TensorRT would swallow it."""
-    main = threading.current_thread() is threading.main_thread()
-    if not main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-    signal.signal(signal.SIGINT, lambda *_: setattr(monitor, "error", KeyboardInterrupt()))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
-def _monitor(trt: Any, progress: Progress) -> Any:
+def _monitor(trt: Any, progress: Progress, signals: list[int]) -> Any:
     class Monitor(trt.IProgressMonitor):
-        """Stops the build at its next step once `error` is set."""
+        """Stops the build at its next step once `progress` has raised or a signal has arrived."""
 
         def __init__(self) -> None:
             trt.IProgressMonitor.__init__(self)
@@ -113,7 +101,7 @@ def _monitor(trt: Any, progress: Progress) -> Any:
 
         def step_complete(self, phase_name: str, step: int) -> bool:
             self._report(phase_name, step + 1)
-            return self.error is None
+            return self.error is None and not signals
 
         def phase_finish(self, phase_name: str) -> None:
             self._report(phase_name, self._steps.get(phase_name, 0))

@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from mamba3_files import atomic_file, read_json
+from mamba3_files import atomic_folder, read_json
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.tensorrt import library
@@ -30,13 +30,13 @@ DECODE, PREFILL = 0, 1  # the optimization profiles
 GRAPHS = {library.FULL: PLUGIN_GRAPH, library.RTX: GRAPH}  # what each library builds from
 MAX_BATCH = 4096
 MAX_PREFILL_TOKENS = 1 << 18  # over all rows; it keeps every tensor's size within 32 bits
-LOGITS_BYTES = 256 << 20  # the most that one prefill gives
+LOGITS_BYTES = 256 << 20  # the most logits that one prefill returns
 
 
 class Size(NamedTuple):
     rows: int
     time: int
-    positions: int  # a row
+    positions: int  # how many of a row's tokens get logits
 
 
 @dataclass(frozen=True)
@@ -57,15 +57,17 @@ class Limits:
             raise ValueError(f"prefill_batch times prefill_tokens must be at most {MAX_PREFILL_TOKENS}")
 
     def profiles(self, manifest: Manifest) -> dict[int, tuple[Size, Size, Size]]:
-        """The least, usual and largest size of each profile."""
+        """The minimum, optimum and maximum size of each optimization profile."""
         time, positions = self.prefill_tokens, 1
         if manifest.kind == LANGUAGE_MODEL:
             row_bytes = 4 * manifest.outputs[0].shape[0]
             positions = max(1, min(LOGITS_BYTES // (row_bytes * self.prefill_batch), time))
-        one = Size(1, 1, 1)
+        if time < (least := manifest.min_frames):
+            raise ValueError(f"prefill_tokens must be at least {least}, this module's shortest call")
+        one = Size(1, least, 1)
         return {
-            DECODE: (one, Size(min(8, self.max_batch), 1, 1), Size(self.max_batch, 1, 1)),
-            PREFILL: (one, Size(1, min(512, time), 1), Size(self.prefill_batch, time, positions)),
+            DECODE: (one, one._replace(rows=min(8, self.max_batch)), one._replace(rows=self.max_batch)),
+            PREFILL: (one, Size(1, min(max(512, least), time), 1), Size(self.prefill_batch, time, positions)),
         }
 
 
@@ -122,11 +124,13 @@ def has_engine(bundle: Bundle) -> bool:
 
 
 def write_engine(bundle: Bundle, origin: Origin, limits: Limits, plan: Any) -> None:
-    """Both files are whole before either moves, and the record's hash tells if only one did."""
+    """Add the engine and its record to the bundle together, in place of any earlier ones."""
     record = dataclasses.asdict(Record(origin, limits, hashlib.sha256(plan).hexdigest()))
-    with atomic_file(bundle.path / ENGINE_RECORD) as notes, atomic_file(bundle.path / ENGINE) as engine:
-        engine.write_bytes(plan)
-        notes.write_text(json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1) + "\n")
+    with atomic_folder(bundle.path) as folder:
+        (folder / ENGINE).write_bytes(plan)
+        (folder / ENGINE_RECORD).write_text(
+            json.dumps({"format_version": FORMAT_VERSION, **record}, indent=1)
+        )
 
 
 def read_engine(bundle: Bundle, queue: Queue) -> tuple[Record, bytes]:

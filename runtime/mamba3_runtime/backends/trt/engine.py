@@ -36,7 +36,7 @@ class Engine:
         self._configs: list[Any] = []
 
     def context(self, profile: int) -> Context:
-        """A new context, which keeps its profile for life."""
+        """A new execution context, which never changes its profile."""
         trt = self._trt
         how = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         if self.is_rtx:
@@ -63,7 +63,7 @@ class Engine:
         return config
 
     def close(self) -> None:
-        """After its contexts have gone."""
+        """Free the engine. Its contexts must have been closed."""
         del self._configs, self._engine, self._runtime
         self._memory.release()
 
