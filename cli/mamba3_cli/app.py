@@ -19,16 +19,8 @@ _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "promet
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-app.command("export")(export.command)
-app.command("build")(build.command)
-app.command("verify")(verify.command)
-app.command("generate")(generate.command)
-app.command("bench")(bench.command)
-app.command("finetune")(finetune.command)
-app.command("eval")(eval.command)
-app.command("serve")(serve.command)
-app.command("triton")(triton.command)
-app.command("doctor")(doctor.command)
+for _module in (export, build, verify, generate, bench, finetune, eval, serve, triton, doctor):
+    app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
 def _print_version(wanted: bool) -> None:
