@@ -68,8 +68,9 @@ def _run(
     Logits are kept at `positions`, and per-call outputs at `ends`.
     """
     manifest, slots = backend.manifest, list(reversed(range(len(rows))))
-    for slot in slots:
-        backend.clear(slot)
+    with backend.states() as pool:
+        for slot in slots:
+            pool.clear(slot)
     parts: dict[str, list[np.ndarray]] = {x.name: [] for x in manifest.outputs}
     for start, stop in pairwise([0, *cuts]):
         wanted = positions[(start <= positions) & (positions < stop)] - start
