@@ -300,6 +300,13 @@ def test_bad_options_are_named(options):
         build(TEXT_BUNDLE, **options)
 
 
+def test_profiles_start_at_a_modules_shortest_call():
+    manifest = dataclasses.replace(Bundle(TEXT_BUNDLE).manifest, min_frames=600)
+    assert min(size.time for sizes in Limits().profiles(manifest).values() for size in sizes) == 600
+    with pytest.raises(ValueError, match="prefill_tokens must be at least 600"):
+        Limits(prefill_tokens=599).profiles(manifest)
+
+
 def test_a_wide_vocabulary_bounds_the_logits_of_a_prefill():
     manifest = Bundle(TEXT_BUNDLE).manifest
     wide = dataclasses.replace(manifest, outputs=(dataclasses.replace(manifest.outputs[0], shape=(128256,)),))
