@@ -6,7 +6,7 @@ are subclasses that run the same steps on the kernels.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ class Steps:
     cu_seqlens: Tensor | None = None
     checkpointing: bool = False
 
-    def run(self, blocks: nn.ModuleList, embedded: Tensor, state: Sequence | None) -> tuple[Residual, list]:
+    def run(self, blocks: Iterable, embedded: Tensor, state: Sequence | None) -> tuple[Residual, list]:
         """The residual after the last block, and each layer's next state."""
         residual, states = Residual(embedded.to(torch.promote_types(embedded.dtype, torch.float32))), []
         for index, block in enumerate(blocks):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,14 +15,15 @@ from mamba3_plugins.scan.loader import Scan, load_scan
 from mamba3_plugins.scan.shape import LayerShape
 
 DTYPES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
-_NOTHING = nullcontext()
 
 
 def device_of(tensor: Tensor) -> Device | None:
     """Where kernels on this tensor run, or None if it is not on a GPU."""
     if not tensor.is_cuda:
         return None
-    with _selected(index := tensor.get_device()):
+    if (index := tensor.get_device()) == torch.cuda.current_device():
+        return driver.current(index)
+    with torch.cuda.device(index):
         return driver.current(index)
 
 
@@ -35,23 +35,19 @@ def scan_for(proj: Tensor, shape: LayerShape) -> Scan | None:
 
 def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
     """Launch with `values` as the fields of the kernels' Args. Tensors must be contiguous, on one device."""
-    fields: dict[str, Any] = values.copy()
+    fields: dict[str, Any] = {}
     for name, value in values.items():  # one plain loop, as small calls are bound by the host's time
-        if value is None:
-            fields[name] = 0
-        elif isinstance(value, Tensor):
+        if isinstance(value, Tensor):
             like, fields[name] = value, value.data_ptr()
-    if plan.workspace_bytes:
-        workspace = empty((plan.workspace_bytes,), torch.uint8, like)
-        fields["workspace"] = workspace.data_ptr()
-    with _selected(index := like.get_device()):
-        # The public torch.cuda.current_stream builds a Stream object, which costs about as much as a launch.
-        stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
-        plan.run(device, stream, **fields)
-
-
-def _selected(index: int) -> AbstractContextManager[object]:
-    return _NOTHING if index < 0 or index == torch.cuda.current_device() else torch.cuda.device(index)
+        else:
+            fields[name] = value or 0
+    if (index := like.get_device()) >= 0 and index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run(device, plan, **values)
+    workspace = empty((plan.workspace_bytes,), torch.uint8, like) if plan.workspace_bytes else None
+    # The public torch.cuda.current_stream builds a Stream object, which costs about as much as a launch.
+    stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
+    plan.run(device, stream, 0 if workspace is None else workspace.data_ptr(), **fields)
 
 
 def empty(size: tuple[int, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
