@@ -76,8 +76,8 @@ class LiveModule(Bundle):
         return tuple(layers)
 
     def was_rebuilt(self) -> bool:
-        """Whether a tensor, submodule or layer setting was replaced since the last call, which a CUDA graph
-        would not notice."""
+        """Whether a tensor, submodule, hook or layer setting was replaced since the last call, which a CUDA
+        graph would not notice."""
         if self._structure() == self._seen:
             return False
         self._current_layers()
@@ -89,6 +89,7 @@ class LiveModule(Bundle):
         self._mixers = [part for part in self.parts if isinstance(part, Mamba3)]
         # torch's own tables, since walking them through its public iterators takes longer than a step.
         self._children = [part._modules for part in self.parts if part._modules]
+        self._hooks = [x for part in self.parts for x in (part._forward_pre_hooks, part._forward_hooks)]
         tables: list[Any] = [table for part in self.parts for table in (part._parameters, part._buffers)]
         self._tensors = [
             table for table in tables if any(x is not None and x.is_cuda for x in table.values())
@@ -100,6 +101,7 @@ class LiveModule(Bundle):
             [x.data_ptr() for table in self._tensors for x in table.values() if x is not None],
             [part for table in self._children for part in table.values()],
             [mixer.shape for mixer in self._mixers],
+            [hook for table in filter(None, self._hooks) for hook in table],
         )
 
 

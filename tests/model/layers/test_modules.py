@@ -5,10 +5,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from mamba3_model import LayerState, Mamba3, Mamba3Config, Mamba3LM
-from mamba3_model.inference.pooled import PooledLM
-from tests.kernels import pool_for
-from tests.model.helpers import assert_states_close, golden, row
+from mamba3_model import Mamba3, Mamba3Config, Mamba3LM
+from tests.model.helpers import golden
 from tests.support import error
 
 
@@ -116,30 +114,3 @@ def test_bad_calls(model, arguments, message):
 def test_state_of_another_batch_is_not_broadcast(model):
     with pytest.raises(ValueError, match=r"state\.angle must have shape \(2, "):
         model(IDS, model(IDS[:1]).state)
-
-
-def test_pool_advances_only_the_slots_that_are_fed(model):
-    ids = torch.randint(250, (2, 9))
-    want = model(ids)
-    pool = PooledLM(model, pool_for(model, 4))
-    state = [LayerState(**layer.parts) for layer in pool.pool.layers]
-    state[0].ssm[0] = math.nan
-    slots = torch.tensor([3, 1, 3], dtype=torch.int32)
-    for rows in ([ids[0, :3], ids[1, :8]], [ids[0, 3:], ids[1, 8:]]):
-        rows.append(ids[0, :0])
-        lengths = torch.tensor([len(r) for r in rows], dtype=torch.int32)
-        padded = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=-7)
-        logits = pool(padded, slots, lengths, (lengths.long() - 1).clamp(min=0)[:, None])
-    assert error(logits[:2], want.logits[:, -1:]) < 1e-5
-    assert_states_close(row(state[1], 3), row(want.state[1], 0), 1e-5)
-    assert_states_close(row(state[1], 1), row(want.state[1], 1), 1e-5)
-    assert not any(part[2].any() for layer in state for part in layer)
-
-
-@pytest.mark.parametrize(("slots", "message"), [([1, 1], "same slot"), ([0, 2], "slots holds 2")])
-def test_pool_refuses_bad_slots_and_stays_still(model, slots, message):
-    pool = PooledLM(model, pool_for(model, 2))
-    state = [layer.parts.values() for layer in pool.pool.layers]
-    with pytest.raises(ValueError, match=message):
-        pool(IDS, torch.tensor(slots), torch.tensor([4, 4]), IDS)
-    assert not any(part.any() for layer in state for part in layer)

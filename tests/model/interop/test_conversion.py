@@ -10,7 +10,7 @@ from torch import nn
 
 from mamba3_model import Mamba3, Mamba3Softplus, convert
 from mamba3_model.layers import mixer
-from tests.model.foreign import version
+from tests.model.interop.foreign import version
 from tests.support import error
 
 SOFTPLUS = "-rate(a)", "-F.softplus(a)"
