@@ -140,3 +140,15 @@ def test_a_capture_that_runs_out_of_memory_leaves_an_eager_run(base, rows, tmp_p
     monkeypatch.setattr(NextTokenLoss, "forward", hungry)
     finetune(base, rows, tmp_path / "default", steps=8)
     assert not replays and saved_files(tmp_path / "default") == saved_files(tmp_path / "eager")
+
+
+@pytest.mark.parametrize("options", [{}, {"pack": False}, {"context": 999}])
+def test_padding_for_graphs_changes_no_loss(base, rows, tmp_path, monkeypatch, options):
+    def losses(name):
+        reports, shared = [], {"steps": 3, "length": 150, "held_out": 0, "lr": 1e-2, "device": "cpu"}
+        finetune(base, rows, tmp_path / name, on_step=reports.append, **shared, **options)
+        return [value for report in reports for value in (report.loss, report.norm)]
+
+    tight = losses("tight")
+    monkeypatch.setattr("mamba3_finetune.language.commands.can_capture", lambda device: True)
+    assert losses("padded") == pytest.approx(tight, rel=1e-4)
