@@ -132,7 +132,8 @@ class Mamba3Model(Backbone):
             hidden = tokens.new_zeros(*real.shape, tokens.shape[-1]).index_put((real,), tokens[0])
         if cache is not None:
             cache.state, cache.length = state, cache.length + input_ids.shape[1]
-        return BaseModelOutputWithPast(**{"last_hidden_state": hidden, _CACHE: cache})
+        output: dict[str, Any] = {"last_hidden_state": hidden, _CACHE: cache}
+        return BaseModelOutputWithPast(**output)
 
 
 def _sequences(
@@ -178,8 +179,8 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     base_model_prefix = "backbone"
     supports_gradient_checkpointing = True
     accepts_loss_kwargs = True
-    _tied_weights_keys: ClassVar = {HEAD: EMBEDDING}
-    _no_split_modules: ClassVar = ["Block"]
+    _tied_weights_keys = {HEAD: EMBEDDING}  # noqa: RUF012
+    _no_split_modules = ["Block"]  # noqa: RUF012
     _is_stateful = True
 
     def __init__(self, config: Mamba3HFConfig | Mamba3Config, model: Mamba3LM | None = None) -> None:
@@ -203,7 +204,7 @@ class Mamba3ForCausalLM(transformers.PreTrainedModel, transformers.GenerationMix
     def get_input_embeddings(self) -> nn.Module:
         return self.backbone.embedding
 
-    def set_input_embeddings(self, value: nn.Embedding) -> None:
+    def set_input_embeddings(self, value: Any) -> None:
         self.backbone.embedding = value
 
     def forward(

@@ -20,7 +20,7 @@ NAMES = (
 
 def read_files(find: Finder) -> dict[str, bytes]:
     """The contents of a source's tokenizer files, by name. Offline, uncached ones are left out."""
-    files, templates, unreachable = {}, {}, []
+    files, templates, unreachable = {}, {}, ""
     for name in (*NAMES, "additional_chat_templates/"):
         try:
             if name in NAMES and (path := find(name)):
@@ -28,9 +28,9 @@ def read_files(find: Finder) -> dict[str, bytes]:
             elif name not in NAMES and TEMPLATE in files and (path := find(name)):
                 templates = {file.stem: file.read_bytes() for file in sorted(path.glob("*.jinja"))}
         except ConnectionError as error:
-            unreachable.append(f", nor {name}" if unreachable else f"{error}; going on without it")
+            unreachable += f", {name}" if unreachable else f"{error}; going on without {name}"
     if unreachable:
-        logging.getLogger(__name__).warning("".join(unreachable))
+        logging.getLogger(__name__).warning(unreachable)
     if templates:  # a bundle has no subfolders, and transformers also reads named templates from this list
         templates["default"] = files.pop(TEMPLATE)
         listed = [{"name": name, "template": text.decode()} for name, text in templates.items()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Generator, Sequence
 
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.streams.inputs import Ids, check_ids
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.text.sampling import Sampler, is_whole
@@ -79,7 +80,8 @@ def generate(
     `temperature`, `top_k`, `top_p` and `seed` are those of `Sampler`, and `tokenizer` replaces the bundle's.
     A bad argument raises ValueError at once. One stream is in use from the first piece until the end.
     """
-    runtime._check_language_model("generate")
+    if runtime.manifest.kind != LANGUAGE_MODEL:
+        raise ValueError("generate is for language models, and this bundle is not one: use plain `feed`")
     codec = runtime.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
     if codec is None:
         raise ValueError("the bundle has no tokenizer: give one (--tokenizer NAME|PATH|bytes)")

@@ -10,7 +10,9 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tokenizers
 
 from mamba3_files import atomic_file
@@ -74,7 +76,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         """The text of `ids`. Special tokens are left out, unless `special` is set."""
 
-    def decoder(self, context: Sequence[int] = (), *, special: bool = False) -> Decoder:
+    def decoder(self, context: Sequence[int] | np.ndarray = (), *, special: bool = False) -> Decoder:
         """Decodes, a token at a time, what follows the tokens in `context`."""
         decoder = Decoder(self, special)
         for token in context[-_CONTEXT:]:
@@ -184,7 +186,7 @@ class FileTokenizer(Tokenizer):
             self._find_eos(eos, listed),
         )
         # What was inferred is written down, since the files may go where it can't be inferred again.
-        inferred = {"eos_token": inner.id_to_token(self.eos_ids[0])} if self.eos_ids and not eos else {}
+        inferred: dict = {"eos_token": inner.id_to_token(self.eos_ids[0])} if self.eos_ids and not eos else {}
         if self.bos_id is not None and not bos:
             inferred |= {"bos_token": inner.id_to_token(self.bos_id), "add_bos_token": True}
         self.files = layout.with_settings(files, inferred) if inferred else files
@@ -196,17 +198,17 @@ class FileTokenizer(Tokenizer):
         probe = self._inner.encode("a")
         return probe.ids[0] if probe.special_tokens_mask[:1] == [1] else official
 
-    def _find_eos(self, declared: object, listed: object) -> tuple[int, ...]:
-        tokens = listed if isinstance(listed, list) else [] if listed is None else [listed]
-        if not all(type(token) is int for token in tokens):
+    def _find_eos(self, declared: object, listed: Any) -> tuple[int, ...]:
+        find, listed = self._inner.token_to_id, [listed] if type(listed) is int else listed or []
+        if not isinstance(listed, list) or not all(type(id) is int for id in listed):
             raise ValueError(f"{layout.GENERATION} must give eos_token_id as an id or a list of ids")
-        ids = {token: token if 0 <= token < self.size else None for token in tokens}
-        if declared:
-            ids = {str(declared): self._inner.token_to_id(str(declared))} | ids
+        if not declared and not listed:
+            return tuple(id for id in map(find, _USUAL_EOS) if id is not None)[:1]
+        ids = {str(declared): find(str(declared))} if declared else {}
+        ids |= {id: id if 0 <= id < self.size else None for id in listed if id not in ids.values()}
         if unknown := [token for token, id in ids.items() if id is None]:
             warnings.warn(f"tokenizer {self.name} lacks its declared EOS {unknown[0]!r}", stacklevel=2)
-        found = [id for id in ids.values() or map(self._inner.token_to_id, _USUAL_EOS) if id is not None]
-        return tuple(dict.fromkeys(found if ids else found[:1]))
+        return tuple(id for id in ids.values() if id is not None)
 
     def _encode(self, text: str) -> list[int]:
         # The library's batch calls release the GIL, and its single ones don't.
