@@ -84,7 +84,7 @@ class Generation:
             waiter.result()
         return self._pop(StopIteration)
 
-    def _waiter(self, make_future: Callable[[], T]) -> T | None:
+    def _waiter(self, make_future: Callable[[], Any]) -> Any:
         """The worker adds a token and then looks for a waiter, so this does the two in the opposite order."""
         job = self._job
         if job.unread or job.ended or self._closed:

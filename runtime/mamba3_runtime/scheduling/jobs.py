@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Collection
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from mamba3_runtime.streams.runtime import Stream
 from mamba3_runtime.streams.tensors import cut, gather
 from mamba3_runtime.text.sampling import Sampler, pick
 
-# What a job asks of the runtime. Jobs of one mode share a batch.
-SAMPLE, LAST, ALL, SNAPSHOT = "sample", "last", "all", "snapshot"
+# What a job asks for: a token, the last outputs, all outputs, or its state. Jobs of one mode share a batch.
+Mode = Literal["sample", "last", "all", "snapshot"]
 
 
 class OverloadedError(RuntimeError):
@@ -62,7 +62,7 @@ class Job:
     started = False  # whether it has changed the state
     paused = False
 
-    def __init__(self, state: SessionState, mode: str, inputs: Any, length: int) -> None:
+    def __init__(self, state: SessionState, mode: Mode, inputs: Any, length: int) -> None:
         self.state, self.mode, self.inputs = state, mode, inputs
         self.length = self.remaining = length  # tokens in `inputs`, and those that have not run
         self.size = min(length, 1)  # how many run next
@@ -97,7 +97,7 @@ class CallJob(Job):
         return self.inputs if self.size == self.length else cut(self.manifest.inputs, self.inputs, self.span)
 
     def advance(self, result: Any) -> bool:
-        if self.mode == ALL and self.size < self.length:
+        if self.mode == "all" and self.size < self.length:
             result = gather(self.manifest.outputs, self.result, result, self.span, self.length)
         self.result = result
         self.remaining -= self.size
@@ -129,12 +129,14 @@ class GenerationJob(Job):
         scorer: Scorer | None,
         echo: bool,
     ) -> None:
-        super().__init__(state, SAMPLE if scorer is None else ALL if echo else LAST, prompt, len(prompt))
+        super().__init__(
+            state, "sample" if scorer is None else "all" if echo else "last", prompt, len(prompt)
+        )
         self.sampler, self._tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
         self.unread: deque[Token] = deque([Token(int(prompt[0]))] if echo else [])  # the reader pops
 
     def advance(self, result: Any) -> bool:
-        if self._scorer and self.mode == ALL:
+        if self._scorer and self.mode == "all":
             self.unread.extend(map(self._scorer.score, result, self.inputs[1:][self.span]))
         self.remaining -= self.size
         if self.remaining or not self._tokens_left:
@@ -142,7 +144,7 @@ class GenerationJob(Job):
         if self._scorer is None:
             token = Token(result)
         else:
-            token, self.mode = self._scorer.choose(result[-1], self.sampler), LAST
+            token, self.mode = self._scorer.choose(result[-1], self.sampler), "last"
         self._tokens_left -= 1
         self.complete = not self._tokens_left or token.id in self._stop_ids
         self.unread.append(token)

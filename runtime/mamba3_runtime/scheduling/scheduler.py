@@ -10,17 +10,7 @@ from typing import Any, NamedTuple
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.scheduling.handles import Call, Generation
-from mamba3_runtime.scheduling.jobs import (
-    ALL,
-    LAST,
-    SNAPSHOT,
-    CallJob,
-    GenerationJob,
-    Group,
-    Job,
-    Scorer,
-    SessionState,
-)
+from mamba3_runtime.scheduling.jobs import CallJob, GenerationJob, Group, Job, Scorer, SessionState
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.worker import Worker, refusal
 from mamba3_runtime.streams.inputs import Ids, check_ids
@@ -183,7 +173,7 @@ class Session:
 
     def __init__(self, scheduler: Scheduler, state: SessionState) -> None:
         """Use `Scheduler.open`."""
-        self._manifest, self._worker, self._state = scheduler._manifest, scheduler._worker, state
+        self._manifest, self._worker, self._state = scheduler.runtime.manifest, scheduler._worker, state
         if state.persistent:
             with self._worker.quota.reserve(sessions=1):
                 self._worker.post(self._worker.adopt, state)
@@ -205,13 +195,13 @@ class Session:
         With `reset` the call starts from zero state, and with `close` the session ends once it has run.
         """
         inputs, length = check_inputs(self._manifest, inputs)
-        size = size_in_bytes(self._manifest.outputs, min(length, 1) if last_only else length)
+        size = size_in_bytes(self._manifest.outputs, length, last_only)
         if size > MAX_RESULT_BYTES:
             raise ValueError(
                 f"the result would take {size / 2**30:.1f} GiB, and one call returns at most "
                 f"{MAX_RESULT_BYTES >> 30}: pass last_only=True, or feed the input in parts"
             )
-        job = CallJob(self._state, LAST if last_only else ALL, inputs, length)
+        job = CallJob(self._state, "last" if last_only else "all", inputs, length)
         job.resets, job.closes, job.manifest = reset, close, self._manifest
         return self._call(job, size + size_in_bytes(self._manifest.inputs, length))
 
@@ -257,7 +247,7 @@ class Session:
 
     def snapshot(self) -> Call[bytes]:
         """A future of the state after the calls made so far, for `Scheduler.restore` or `Runtime.restore`."""
-        return self._call(CallJob(self._state, SNAPSHOT, None, 0), 0)
+        return self._call(CallJob(self._state, "snapshot", None, 0), 0)
 
     def close(self) -> None:
         """Free the state once the calls made so far have run."""
@@ -286,7 +276,7 @@ class Session:
         if self.closed:
             raise refusal(self._state)
         job.cost = {"calls": 1, **cost}
-        with self._worker.quota.reserve(while_suspended=job.mode == SNAPSHOT, **job.cost):
+        with self._worker.quota.reserve(while_suspended=job.mode == "snapshot", **job.cost):
             self._worker.post(self._worker.submit, job)
 
 

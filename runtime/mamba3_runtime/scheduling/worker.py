@@ -19,16 +19,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mamba3_runtime.errors import NonFiniteError, StreamError
-from mamba3_runtime.scheduling.jobs import (
-    ALL,
-    LAST,
-    SAMPLE,
-    SNAPSHOT,
-    GenerationJob,
-    Job,
-    SessionState,
-    StoppedError,
-)
+from mamba3_runtime.scheduling.jobs import GenerationJob, Job, Mode, SessionState, StoppedError
 from mamba3_runtime.scheduling.policy import FairQueue
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.slots import Slots
@@ -170,12 +161,12 @@ class Worker:
         state = job.state
         if state.stream is None and not self.slots.exhausted:
             self._wake_readers()  # before a copy that may be slow
-        reads_parked = job.mode == SNAPSHOT and state.parked is not None
+        reads_parked = job.mode == "snapshot" and state.parked is not None
         if not (reads_parked or self.slots.acquire(state, job.resets and not job.started)):
             return False
         job.started |= job.resets
         self._queue.start(job)
-        if job.mode == SNAPSHOT:
+        if job.mode == "snapshot":
             job.advance(state.stream.snapshot() if state.stream else self._runtime.snapshot_of(state.parked))
             self._finish(state)
         return True
@@ -206,7 +197,7 @@ class Worker:
         quiet = time.monotonic() - self._last_step > _QUIET_SECONDS
         budget, chosen = self._block_tokens * (_QUIET_BLOCKS if quiet else 1), []
         for job in self._queue.prefill_order():
-            cost = self._output_cost if job.mode == ALL else 1
+            cost = self._output_cost if job.mode == "all" else 1
             job.size = min(job.remaining, math.ceil(budget / cost)) if self._can_cut else job.remaining
             chosen.append(job)
             if (budget := budget - job.size * cost) <= 0:
@@ -220,7 +211,7 @@ class Worker:
         for mode, batch in by_mode.items():
             self._run_batch(mode, batch)
 
-    def _run_batch(self, mode: str, jobs: list[Job]) -> None:
+    def _run_batch(self, mode: Mode, jobs: list[Job]) -> None:
         try:
             results = self._call_runtime(mode, jobs)
         except NonFiniteError as error:
@@ -251,12 +242,14 @@ class Worker:
                 if len(job.unread) >= MAX_UNREAD and len(state.jobs) == 1 and not self._stopping:
                     self._pause(job)
 
-    def _call_runtime(self, mode: str, jobs: list[Job]) -> dict[Any, Any]:
+    def _call_runtime(self, mode: Mode, jobs: list[Job]) -> dict[Any, Any]:
         inputs: dict[Any, Any] = {job.state.stream: job.next_inputs() for job in jobs}
-        if mode != SAMPLE or self._runtime.device == "cpu":
+        if mode != "sample" or self._runtime.device == "cpu":
             self._wake_readers()
-        if mode != SAMPLE:
-            return self._runtime.feed(inputs, last_only=True) if mode == LAST else self._runtime.feed(inputs)
+        if mode != "sample":
+            return (
+                self._runtime.feed(inputs, last_only=True) if mode == "last" else self._runtime.feed(inputs)
+            )
         # Only a prompt's last piece may use up a random number, or a seed's text would depend on the cuts.
         samplers: dict[Any, Any] = {
             job.state.stream: job.sampler for job in jobs if job.size == job.remaining

@@ -39,7 +39,7 @@ def create_app(
     sequences = app.state.sequences = Sequences(scheduler, limits.idle_seconds)
     budget = Budget(limits.memory_bytes)
     prometheus = Metrics(scheduler, budget)
-    language = scheduler._manifest.kind == LANGUAGE_MODEL
+    language = scheduler.runtime.manifest.kind == LANGUAGE_MODEL
     hint = ": try /v1/completions or" if language else ", and this is not a language model: try"
 
     async def live(request: Request) -> Response:

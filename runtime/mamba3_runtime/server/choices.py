@@ -126,7 +126,7 @@ class _Choice:
         self.text = [prompt.echo, self.completion.lead(list(map(int, prompt.ids[prompt.whole :])))]
         self.rows: list[tuple] = []
         self.seen = 0  # tokens, with those of the echoed prompt
-        self._decoder = None if asked.logprobs is None else tokenizer.decoder(prompt.ids)
+        self._decoder = None if asked.logprobs is None else tokenizer.decoder(list(prompt.ids[-8:]))
         self._offset = sum(map(len, self.text))
 
     def push(self, token: Token) -> bool:

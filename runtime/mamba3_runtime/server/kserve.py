@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import math
 import re
 from collections.abc import Mapping
 from importlib import metadata
@@ -18,7 +17,7 @@ from mamba3_runtime.scheduling import Scheduler
 from mamba3_runtime.server import wire
 from mamba3_runtime.server.protocol import MAX_JSON_VALUES, Limits, check_model, respond, respond_health
 from mamba3_runtime.server.sequences import NAMESPACE, Key, Sequences
-from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
+from mamba3_runtime.streams.tensors import check_inputs, count_values, size_in_bytes
 
 VERSION = "1"
 _SEQUENCE_ID = re.compile(rb'"sequence_id"\s{0,64}:\s{0,64}([^\s,}]{0,128})')
@@ -30,7 +29,7 @@ _PLATFORM = "mamba3-runtime"
 class KServe:
     def __init__(self, scheduler: Scheduler, name: str, limits: Limits, sequences: Sequences) -> None:
         self._scheduler, self._name, self._limits, self._sequences = scheduler, name, limits, sequences
-        self._manifest = scheduler._manifest
+        self._manifest = scheduler.runtime.manifest
         self._version = next((found.version for found in metadata.distributions(name=_PLATFORM)), "unknown")
         self._arrivals: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 
@@ -80,7 +79,7 @@ class KServe:
         bare = manifest.kind == LANGUAGE_MODEL  # it takes and gives one array, and others a dict
         inputs, length = check_inputs(manifest, arrays[manifest.inputs[0].name] if bare else arrays)
         self._limits.check_tokens(length)
-        size, json_size = self._check_outputs(wanted, min(length, 1) if options.last_only else length)
+        size, json_size = self._check_outputs(wanted, length, options.last_only)
         resources.reserve(3 * size_in_bytes(manifest.inputs, length) + size + json_size)  # inputs are copied
 
         head: dict[str, Any] = {"model_name": self._name, "model_version": VERSION}
@@ -107,13 +106,15 @@ class KServe:
         if request.path_params.get("version", VERSION) != VERSION:
             raise HTTPException(404, f"model {self._name!r} has only version {VERSION}")
 
-    def _check_outputs(self, wanted: Mapping[TensorSpec, bool], time: int) -> tuple[int, int]:
+    def _check_outputs(
+        self, wanted: Mapping[TensorSpec, bool], time: int, last_only: bool
+    ) -> tuple[int, int]:
         """The size of the output tensors, and of the JSON for those that are not wanted as binary."""
         fix = "send fewer tokens at a time, or set the parameter last_only"
-        size, limit = size_in_bytes(self._manifest.outputs, time), self._limits.response_bytes
+        size, limit = size_in_bytes(self._manifest.outputs, time, last_only), self._limits.response_bytes
         if size > limit:
             raise HTTPException(413, f"the outputs would take {size} bytes, and the limit is {limit}: {fix}")
-        values = sum(math.prod(spec.batched(1, time)) for spec, binary in wanted.items() if not binary)
+        values = sum(count_values(spec, time, last_only) for spec, binary in wanted.items() if not binary)
         if values > MAX_JSON_VALUES:
             raise HTTPException(
                 413,

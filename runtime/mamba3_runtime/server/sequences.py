@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from starlette.exceptions import HTTPException
 
 from mamba3_runtime.scheduling import Scheduler, Session
-from mamba3_runtime.scheduling.jobs import StoppedError
 from mamba3_runtime.server.wire import Parameters
 
 NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, if a router in front says so
@@ -28,6 +27,7 @@ class _Entry:
     used: float = field(default_factory=time.monotonic)
     calls: int = 0
     started: bool = True  # false until its first call has run
+    ending: bool = False  # it stays here until its last call has run, and is saved if that never does
 
 
 class Sequences:
@@ -39,11 +39,7 @@ class Sequences:
 
     def sessions(self) -> dict[Key, Session]:
         self.expire()
-        return {
-            key: entry.session
-            for key, entry in self._entries.items()
-            if entry.started and not entry.session.closed
-        }
+        return {key: x.session for key, x in self._entries.items() if x.started and not x.session.closed}
 
     def add(self, key: Key, session: Session) -> None:
         self._entries[key] = _Entry(session, session.length)
@@ -66,7 +62,7 @@ class Sequences:
         """The outputs, and the sequence's length after them. A refused call changes nothing."""
         self.expire()
         entry, start, offset = self._entries.get(key), options.sequence_start, options.sequence_offset
-        if entry is not None and entry.session.closed:
+        if entry is not None and (entry.ending or entry.session.closed):
             entry = None
         if entry is None and not start:
             raise HTTPException(
@@ -89,19 +85,14 @@ class Sequences:
             if not (entry.started or entry.calls):
                 entry.session.close()
             raise
-        self._entries.pop(key, None)
-        if not options.sequence_end:
-            self._entries[key] = entry
+        self._entries[key], entry.ending = entry, options.sequence_end
+        self._entries.move_to_end(key)
         entry.length = length = before + length
         entry.used, entry.calls = time.monotonic(), entry.calls + 1
         try:
             result = await call
             entry.started = True
             return result, length
-        except StoppedError:  # if the call never began, the sequence is as it was, and is still to be saved
-            if entry.started and not entry.session.closed:
-                self._entries[key] = entry
-            raise
         finally:
             entry.used, entry.calls = time.monotonic(), entry.calls - 1
             if self._entries.get(key) is entry:

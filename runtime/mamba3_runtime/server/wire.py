@@ -185,7 +185,7 @@ def encode(
         array = arrays[spec.name]
         output: dict[str, Any] = {"name": spec.name, "datatype": datatype(spec), "shape": [1, *array.shape]}
         if binary:
-            tails.append(np.ascontiguousarray(array, np.dtype(spec.dtype).newbyteorder("<")).reshape(-1).data)
+            tails.append(np.ascontiguousarray(array, np.dtype(spec.dtype).newbyteorder("<")).reshape(-1))
             output["parameters"] = {"binary_data_size": tails[-1].nbytes}
         else:
             output["data"] = array.reshape(-1).tolist()
@@ -193,5 +193,6 @@ def encode(
     if not tails:
         return respond(head | {"outputs": outputs})
     text = to_json(head | {"outputs": outputs})
-    body = np.concatenate([np.frombuffer(part, np.uint8) for part in (text, *tails)])  # unlike join, no GIL
+    # Unlike bytes.join, this releases the GIL.
+    body = np.concatenate([np.frombuffer(text, np.uint8), *(tail.view(np.uint8) for tail in tails)])
     return Response(body.data, 200, {JSON_LENGTH: str(len(text))}, "application/octet-stream")

@@ -93,5 +93,9 @@ def gather(specs: Sequence[TensorSpec], so_far: Any, piece: Any, span: slice, ti
     return so_far
 
 
-def size_in_bytes(specs: Iterable[TensorSpec], time: int) -> int:
-    return sum(np.dtype(spec.dtype).itemsize * math.prod(spec.batched(1, time)) for spec in specs)
+def count_values(spec: TensorSpec, time: int, last_only: bool = False) -> int:
+    return math.prod(spec.batched(1, min(time, 1) if last_only and spec.per == "token" else time))
+
+
+def size_in_bytes(specs: Iterable[TensorSpec], time: int, last_only: bool = False) -> int:
+    return sum(np.dtype(spec.dtype).itemsize * count_values(spec, time, last_only) for spec in specs)

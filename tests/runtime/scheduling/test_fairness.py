@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from mamba3_runtime import OverloadedError, Sampler
 from mamba3_runtime.scheduling import policy, worker
-from mamba3_runtime.scheduling.jobs import SAMPLE, Group, Job, SessionState
+from mamba3_runtime.scheduling.jobs import Group, Job, SessionState
 from tests.runtime.scheduling.test_scheduler import ENDLESS, ids_of, occupy
 from tests.runtime.serving import assert_continues, solo_tokens, until
 from tests.runtime.targets import tokens
@@ -81,7 +81,7 @@ def test_slots_settle_at_max_min_fair_shares(sizes, slots):
     queue, groups = policy.FairQueue(), [Group() for _ in sizes]
     for group, size in zip(groups, sizes, strict=True):
         for _ in range(size):
-            job = Job(SessionState(False), SAMPLE, [0], 1)
+            job = Job(SessionState(False), "sample", [0], 1)
             job.group = group
             queue.add(job)
         while queue.waiting:

@@ -1,10 +1,12 @@
 """Starting, stopping and starting again."""
 
+import asyncio
 import errno
 import json
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +18,7 @@ from mamba3_runtime import Scheduler
 from mamba3_runtime.server import process, serve, store
 from mamba3_runtime.server.sequences import Key, Sequences
 from mamba3_runtime.server.store import INDEX, Store
+from mamba3_runtime.server.wire import Parameters
 from tests.runtime.serving import (
     INFER,
     NAME,
@@ -205,6 +208,29 @@ def test_requests_that_are_only_queued_at_the_drain_deadline_leave_their_sequenc
             )
 
     assert sorted(served(interrupt)) == sorted(served(resume)) == sorted(flags)
+
+
+def test_a_refused_end_does_not_bring_back_a_sequence_that_has_started_again(rig):
+    async def main(pool):
+        def suspend_in_the_second_batch(*_):
+            if len(tap.batches) == 2:
+                pool.submit(scheduler.suspend)
+                until(lambda: scheduler.closed)
+                time.sleep(0.05)
+
+        tap.spoil, calls = suspend_in_the_second_batch, []
+        with tap.held():
+            for id, flag in ((1, "sequence_start"), (2, ""), (3, "sequence_end"), (4, "sequence_start")):
+                options = Parameters(**{flag: True} if flag else {})
+                calls.append(asyncio.ensure_future(sequences.feed(Key("", 1), [id], 1, options)))
+                await asyncio.to_thread(tap.entered.wait, 20)
+        await asyncio.gather(*calls, return_exceptions=True)
+
+    scheduler, tap = rig()
+    sequences = Sequences(scheduler, 60)
+    with ThreadPoolExecutor(1) as pool:
+        asyncio.run(main(pool))
+    assert [session.length for session in sequences.sessions().values()] == [1]
 
 
 @pytest.mark.skipif(not hasattr(signal, "SIGHUP"), reason="needs POSIX signals")

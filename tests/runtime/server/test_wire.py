@@ -12,10 +12,10 @@ from hypothesis.extra.numpy import arrays
 pytest.importorskip("fastapi")
 triton = pytest.importorskip("tritonclient.http")
 
-from mamba3_plugins.tensors import TENSOR_DTYPES, TensorSpec  # noqa: E402
+from mamba3_plugins.tensors import TENSOR_DTYPES, Rate, TensorSpec  # noqa: E402
 from mamba3_runtime import Scheduler  # noqa: E402
 from mamba3_runtime.bundle.manifest import read_manifest  # noqa: E402
-from mamba3_runtime.server import create_app, wire  # noqa: E402
+from mamba3_runtime.server import Limits, create_app, wire  # noqa: E402
 from tests.runtime.serving import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
 
 
@@ -88,6 +88,20 @@ class Accumulator:
             sums = stream.total + (named["x"] * named["gain"]).cumsum(0)
             stream.total, results[stream] = sums[-1], {"sums": sums, "last": sums[-1].astype(np.float64)}
         return results
+
+
+def test_last_only_does_not_hide_the_size_of_a_resampled_output(monkeypatch):
+    upsampled = TensorSpec("sums", "float32", (2,), "call", rate=Rate(1, 0, 4, 0))
+    monkeypatch.setattr(Accumulator, "OUTPUTS", (upsampled,))
+    x, gain = Accumulator.INPUTS
+    with (
+        Scheduler(Accumulator()) as scheduler,
+        in_thread(create_app(scheduler, NAME, limits=Limits(response_bytes=100))) as server,
+        triton.InferenceServerClient(server.address) as client,
+        pytest.raises(triton.InferenceServerException, match="would take 640 bytes"),
+    ):
+        inputs = [as_input(gain, np.array(2, np.int8)), as_input(x, np.ones((20, 2), np.float32))]
+        client.infer(NAME, inputs, parameters={"last_only": True})
 
 
 def test_the_routes_and_the_scheduler_follow_the_manifest():
