@@ -17,7 +17,7 @@ import onnxruntime
 
 from mamba3_plugins.pools import Layout, Pool
 from mamba3_runtime.backends.base import Backend, Batch
-from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.folder import Bundle, view_tensors
 from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS
 from mamba3_runtime.errors import BundleError
 
@@ -98,6 +98,7 @@ class OrtBackend(Backend):
         self._state = list(self.manifest.state)
         self._next_state = [f"next_{name}" for name in self._state]
         self._weights = bundle.map(WEIGHTS)  # the sessions point into it
+        self._shared = _embedding_table(self._weights) if self.manifest.kind == LANGUAGE_MODEL else {}
         self._scan = self._open(bundle, GRAPH)
         weight_bound = device == "cpu" and slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
         skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
@@ -116,7 +117,7 @@ class OrtBackend(Backend):
         return dict(zip(self._outputs, outputs, strict=True))
 
     def close(self) -> None:
-        del self._scan, self._step, self.pool, self._weights
+        del self._scan, self._step, self.pool, self._shared, self._weights
 
     def _make_pool(self, layouts: list[Layout]) -> StackPool:
         return StackPool(layouts, self.slots)
@@ -124,7 +125,9 @@ class OrtBackend(Backend):
     def _open(self, bundle: Bundle, name: str) -> Any:
         graph = bundle.read(name)
         try:
-            return open_session(graph, ["CPUExecutionProvider"], self._weights, name == STEP_GRAPH)
+            return open_session(
+                graph, ["CPUExecutionProvider"], self._weights, self._shared, name == STEP_GRAPH
+            )
         except Exception as error:  # its errors share no narrower base class
             version = onnxruntime.__version__
             raise BundleError(f"ONNX Runtime {version} can't load {bundle.path / name}: {error}") from None
@@ -135,14 +138,25 @@ class OrtBackend(Backend):
         return results[: len(self._outputs)], results[len(self._outputs) :]
 
 
+def _embedding_table(weights: Any) -> dict[str, Any]:
+    """The table, for sessions to share. ONNX Runtime 1.30 would keep a copy of it in each."""
+    name = "backbone.embedding.weight"
+    table = view_tensors(weights)[name]
+    onnx_type = {"float32": 1, "float16": 10, "int16": 16}[table.dtype.name]  # the last is bfloat16
+    return {name: onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(table, onnx_type)}
+
+
 def open_session(
-    graph: Path | bytes, providers: list[Any], weights: Any = None, few_shapes: bool = False
+    graph: Path | bytes, providers: list[Any], weights: Any = None, shared: Any = (), few_shapes: bool = False
 ) -> Any:
-    """A graph that is given as bytes reads `weights`, the weights file's content, which must outlive it."""
+    """A graph that is given as bytes reads `weights`, the weights file's content, and the values in
+    `shared`. Both must outlive the session."""
     options = onnxruntime.SessionOptions()
     if weights is not None:
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
+    for name in shared:
+        options.add_initializer(name, shared[name])
     options.log_severity_level = 3
     options.enable_mem_pattern = few_shapes  # it keeps a plan for every shape that it has seen
     options.use_deterministic_compute = True

@@ -83,7 +83,7 @@ class Bundle:
     def tensors(self, name: str) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
         """A small safetensors file's checked arrays, and the notes that `tensor_metadata` stored in it."""
         data = self.read(name)
-        metadata = safetensors_header(data)[0].get("__metadata__", {})
+        metadata = _header(data)[0].get("__metadata__", {})
         return safetensors.numpy.load(data), json.loads(metadata.get("mamba3", "{}"))
 
     def tokenizer(self) -> Tokenizer | None:
@@ -98,7 +98,17 @@ class Bundle:
         )
 
 
-def safetensors_header(data: Any) -> tuple[dict[str, Any], int]:
+def view_tensors(data: Any) -> dict[str, np.ndarray]:
+    """The weights as views of their file's content, which safetensors would copy. bf16 comes as int16."""
+    (header, start), dtypes = _header(data), {"F32": np.float32, "F16": np.float16, "BF16": np.int16}
+    header.pop("__metadata__", None)
+    return {
+        name: np.ndarray(entry["shape"], dtypes[entry["dtype"]], data, start + entry["data_offsets"][0])
+        for name, entry in header.items()
+    }
+
+
+def _header(data: Any) -> tuple[dict[str, Any], int]:
     """The header of a safetensors file, and the position from which its `data_offsets` count."""
     start = 8 + int.from_bytes(data[:8], "little")
     return json.loads(bytes(data[8:start])), start

@@ -5,7 +5,6 @@ This is all that differs between a language model, which takes token ids, and a 
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -19,34 +18,15 @@ from mamba3_runtime.streams.tensors import check_inputs
 _BLOCK_LOGITS_BYTES = 256 << 20
 
 
-class Batcher(ABC):
-    takes: str  # for messages
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend, self._manifest = backend, backend.manifest
-
-    @abstractmethod
-    def check(self, given: Iterable[Any]) -> tuple[list[Any], list[int]]:
-        """Each stream's checked input, and its length. Raises ValueError."""
-
-    @abstractmethod
-    def plan(self, lengths: Sequence[int], last_only: bool) -> Iterator[list[Piece]]: ...
-
-    @abstractmethod
-    def pack(
-        self, block: list[Piece], rows: Sequence[Any], slots: Sequence[int], last_only: bool
-    ) -> Batch: ...
-
-
-class TokenBatcher(Batcher):
+class TokenBatcher:
     takes = "token ids"
 
     def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self._vocab_size = self._manifest.vocab_size or 0
-        self._max_positions = max(1, _BLOCK_LOGITS_BYTES // (4 * self._manifest.outputs[0].shape[0]))
+        self._backend, self._vocab_size = backend, backend.manifest.vocab_size or 0
+        self._max_positions = max(1, _BLOCK_LOGITS_BYTES // (4 * backend.manifest.outputs[0].shape[0]))
 
     def check(self, given: Iterable[Any]) -> tuple[list[Any], list[int]]:
+        """Each stream's checked input, and its length."""
         vocab_size = self._vocab_size
         rows = [
             ids  # decoding: NumPy's checks would cost more than the rest of the call
@@ -77,8 +57,11 @@ class TokenBatcher(Batcher):
         return Batch({"input_ids": ids}, [slots[piece[0]] for piece in block], lengths, positions)
 
 
-class FrameBatcher(Batcher):
+class FrameBatcher:
     takes = "inputs"
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._manifest = backend, backend.manifest
 
     def check(self, given: Iterable[Any]) -> tuple[list[Any], list[int]]:
         manifest, max_time = self._manifest, self._backend.max_time

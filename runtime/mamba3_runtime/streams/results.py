@@ -1,9 +1,12 @@
-"""Collecting a call's results, block by block: arrays on the host, logits on the GPU, or sampled tokens."""
+"""Collecting a call's results, block by block: arrays on the host, logits on the GPU, or sampled tokens.
+
+A constructor raises ValueError, before anything has run, if the results can't be given. `add` runs one block,
+keeps its results in `values`, and returns the rows that gave NaN or infinity.
+"""
 
 from __future__ import annotations
 
 import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,48 +23,32 @@ MAX_RESULT_BYTES = 8 << 30
 _LARGE_ROW = 4096  # values; such rows are checked one by one, while each is in the cache
 
 
-class Results(ABC):
-    """A constructor raises ValueError, before anything has run, if the results can't be given."""
-
-    values: list[Any]  # one for each row of the call
-
-    @abstractmethod
-    def add(self, block: list[Piece], batch: Batch) -> list[int]:
-        """Run one block, keep its results, and return the rows that gave NaN or infinity."""
-
-
-class HostArrays(Results):
-    """A dict by output name, or a bare array for a bare input and one output."""
+class HostArrays:
+    """For each row a dict by output name, or a bare array for a bare input and one output."""
 
     def __init__(
         self, backend: Backend, rows: Sequence[Any], lengths: Sequence[int], last_only: bool
     ) -> None:
-        self._backend, self._specs, self._last_only = backend, backend.manifest.outputs, last_only
+        self._backend, self._last_only, specs = backend, last_only, backend.manifest.outputs
         self._is_logits = backend.manifest.kind == LANGUAGE_MODEL
-        shapes, size = [], 0
-        for spec in self._specs:
+        counts, self._outputs, size = [min(n, 1) for n in lengths] if last_only else lengths, [], 0
+        for spec in specs:
             if spec.per == "token":
-                shapes.append([(min(n, 1) if last_only else n, *spec.shape) for n in lengths])
+                shapes = [(count, *spec.shape) for count in counts]
             else:
-                shapes.append([spec.batched(1, n)[1:] for n in lengths])
-            size += np.dtype(spec.dtype).itemsize * sum(map(math.prod, shapes[-1]))
-        _check_size(size, "logits" if self._is_logits else "outputs")
-        self._arrays = {
-            spec.name: [np.empty(shape, spec.dtype) for shape in own]
-            for spec, own in zip(self._specs, shapes, strict=True)
-        }
-        lone = self._arrays[self._specs[0].name] if len(self._specs) == 1 else None
-        self.values = [
-            lone[index]
-            if lone and not isinstance(row, dict)
-            else {k: v[index] for k, v in self._arrays.items()}
-            for index, row in enumerate(rows)
-        ]
+                shapes = [spec.batched(1, length)[1:] for length in lengths]
+            size += (dtype := np.dtype(spec.dtype)).itemsize * sum(map(math.prod, shapes))
+            _check_size(size, "logits" if self._is_logits else "outputs")
+            self._outputs.append((spec, arrays := [np.empty(shape, dtype) for shape in shapes]))
+        self.values: list[Any] = list(arrays)
+        for index, row in enumerate(rows):
+            if len(specs) > 1 or isinstance(row, dict):
+                self.values[index] = {spec.name: own[index] for spec, own in self._outputs}
 
     def add(self, block: list[Piece], batch: Batch) -> list[int]:
         outputs, failed = self._backend.run(batch), []
-        for spec in self._specs:
-            output, results = outputs[spec.name], self._arrays[spec.name]
+        for spec, results in self._outputs:
+            output = outputs[spec.name]
             if not self._is_logits and output.shape != (
                 wanted := spec.batched(len(block), max(batch.lengths))
             ):
@@ -83,7 +70,7 @@ class HostArrays(Results):
         return failed
 
 
-class DeviceArrays(Results):
+class DeviceArrays:
     def __init__(self, backend: Backend, lengths: Sequence[int], last_only: bool) -> None:
         (width,) = backend.manifest.outputs[0].shape
         counts = [min(length, 1) for length in lengths] if last_only else lengths
@@ -107,7 +94,7 @@ class DeviceArrays(Results):
         return failed
 
 
-class Tokens(Results):
+class Tokens:
     def __init__(self, backend: Backend, draws: list[Draw], on_launch: OnLaunch) -> None:
         self._backend, self._draws, self._on_launch = backend, draws, on_launch
         self.values = [0] * len(draws)
@@ -120,6 +107,9 @@ class Tokens(Results):
             for (row, _, _), token in zip(block, picked, strict=True):
                 self.values[row] = token
         return [row for row, _, _ in block if self.values[row] == NON_FINITE] if NON_FINITE in picked else []
+
+
+Results = HostArrays | DeviceArrays | Tokens
 
 
 def _check_size(size: int, what: str) -> None:

@@ -53,7 +53,7 @@ class Runtime:
         self._closed = False
         self._free = list(reversed(range(backend.slots)))
         self.manifest = manifest = bundle.manifest
-        self._batcher = (TokenBatcher if manifest.kind == LANGUAGE_MODEL else FrameBatcher)(backend)
+        self._batcher = TokenBatcher(backend) if manifest.kind == LANGUAGE_MODEL else FrameBatcher(backend)
         self.backend = backend.name
         self.device = backend.device
         self.max_streams = backend.slots

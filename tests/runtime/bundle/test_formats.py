@@ -1,5 +1,6 @@
 """Bundles and snapshots: old ones keep opening, and damaged ones are named."""
 
+import dataclasses
 import functools
 import json
 import operator
@@ -132,3 +133,20 @@ def test_no_cut_or_changed_byte_of_a_snapshot_goes_unnoticed(at, change):
 def test_other_bytes_are_refused_by_cause(data, message):
     with pytest.raises(SnapshotError, match=message):
         snapshot.decode(read_manifest(TEXT_BUNDLE), data)
+
+
+def test_an_output_of_another_shape_than_the_manifests_is_never_broadcast(bundle):
+    """As in a released bundle of a strided module, which recorded the shape that its example gave."""
+    manifest = read_manifest(bundle)
+    outputs = (dataclasses.replace(manifest.outputs[0], shape=(37, 256), per="call"),)
+    manifest = dataclasses.replace(manifest, kind="module", outputs=outputs, whole_calls=True, min_frames=2)
+    write_manifest(bundle, manifest)
+    runtime = Runtime.load(bundle, "onnxruntime", device="cpu")
+    real, stream = runtime._backend._execute, runtime.open()
+    runtime._backend._execute = lambda session, feeds, state: real(
+        session, feeds | {"positions": np.zeros((1, 1), np.int64)}, state
+    )
+    with pytest.raises(ValueError, match="at least 2 frames"):
+        stream.feed([1])
+    with pytest.raises(BundleError, match=r"shape \(1, 1, 256\).*export the module again"):
+        stream.feed([1, 2])

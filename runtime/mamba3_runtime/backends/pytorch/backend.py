@@ -123,7 +123,4 @@ class TorchBackend(Backend):
     @placed
     def close(self) -> None:
         self._wait()
-        self._unload()
-
-    def _unload(self) -> None:
         del self._recordings, self.pool

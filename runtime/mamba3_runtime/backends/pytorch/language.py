@@ -20,7 +20,7 @@ from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
 from mamba3_runtime.backends.pytorch.graphs import BUCKET_TOKENS, TensorStage, bucket, staging_buffers
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.bundle.engines import Size
-from mamba3_runtime.bundle.folder import safetensors_header
+from mamba3_runtime.bundle.folder import view_tensors
 from mamba3_runtime.bundle.manifest import WEIGHTS
 from mamba3_runtime.text.sampling import Draw
 
@@ -36,13 +36,16 @@ class LanguageBackend(TorchBackend):
         self._tokens = torch.zeros(rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
         self._picked = self._tokens.numpy()
 
-    def _unload(self) -> None:
-        super()._unload()
+    def close(self) -> None:
+        super().close()
         del self._model, self._stage, self._tokens, self._picked
 
     def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
-        stored = _view_tensors(bundle.map(WEIGHTS))
-        weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}
+        weights = {}
+        for name, array in view_tensors(bundle.map(WEIGHTS)).items():
+            x = torch.from_numpy(array)
+            x = x if x.is_floating_point() else x.view(torch.bfloat16)
+            weights[name] = x.to(self._device) if self._on_gpu else x.float()
         model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), weights).eval()
         self.pool = self._make_pool(self.state_dtype if self._on_gpu else None)
         return (FusedLM if self._on_gpu else PooledLM)(model, self.pool)
@@ -103,15 +106,3 @@ class LanguageBackend(TorchBackend):
             device.load(*plan.kernels)
             gpu.run(device, plan, logits=logits, draws=given["draws"], tokens=self._tokens)
             return self._tokens[:rows]
-
-
-def _view_tensors(data: Any) -> dict[str, Tensor]:
-    """The tensors of a safetensors file, as views. The library copies them unless it is given a path."""
-    header, start = safetensors_header(data)
-    header.pop("__metadata__", None)
-    stored = torch.frombuffer(data, dtype=torch.uint8)[start:]
-    dtypes = {name.upper(): dtype for dtype, name in gpu.DTYPES.items()}
-    return {
-        name: stored[slice(*entry["data_offsets"])].view(dtypes[entry["dtype"]]).view(entry["shape"])
-        for name, entry in header.items()
-    }

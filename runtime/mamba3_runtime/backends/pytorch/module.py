@@ -76,8 +76,8 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
         super()._forget()
         self._fused = None
 
-    def _unload(self) -> None:
-        super()._unload()
+    def close(self) -> None:
+        super().close()
         self._fused = None
 
     def _call_fused(self, *arguments: Tensor) -> Tensor:
