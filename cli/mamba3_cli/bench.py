@@ -12,16 +12,16 @@ import typer
 def command(
     bundle: Annotated[Path, typer.Argument(help="A folder that `mamba3 export` wrote.")],
     streams: Annotated[
-        list[int] | None, typer.Option(min=1, help="Streams a call; 1 by default. May be repeated.")
+        list[int] | None, typer.Option(min=1, help="Streams per call; 1 by default. Repeatable.")
     ] = None,
     tokens: Annotated[
-        list[int] | None, typer.Option(min=1, help="Tokens a stream; 1 and 512 by default. May be repeated.")
+        list[int] | None, typer.Option(min=1, help="Tokens per stream; 1 and 512 by default. Repeatable.")
     ] = None,
     seconds: Annotated[float, typer.Option(min=0, max=3600, help="How long to time each row.")] = 2.0,
     backend: Annotated[str, typer.Option(help="auto, tensorrt, torch or onnxruntime.")] = "auto",
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     state_dtype: Annotated[str, typer.Option(help="f32 or, on a GPU, the smaller and faster f16.")] = "f32",
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object a row.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per row.")] = False,
 ) -> None:
     """Measure a bundle's latency and throughput on this machine."""
     from mamba3_runtime import Runtime

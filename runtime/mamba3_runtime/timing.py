@@ -26,7 +26,7 @@ class Timing:
 
 
 def time_calls(runtime: Runtime, streams: int, tokens: int, seconds: float) -> Timing:
-    """Feed `tokens` to each of `streams` streams a call, for `seconds`. A language model also samples."""
+    """Time calls that feed `tokens` to each of `streams` streams, for `seconds`. A language model samples."""
     random = np.random.default_rng(0)
     times: list[float] = []
     opened = [runtime.open() for _ in range(streams)]
@@ -47,10 +47,8 @@ def time_calls(runtime: Runtime, streams: int, tokens: int, seconds: float) -> T
     finally:
         for stream in opened:
             stream.close()
-    p99, rate = (
-        float(np.percentile(times, 99, method="higher")),
-        1e3 * streams * tokens / float(np.mean(times)),
-    )
+    p99 = float(np.percentile(times, 99, method="higher"))
+    rate = 1e3 * streams * tokens / float(np.mean(times))
     return Timing(streams, tokens, len(times), float(np.median(times)), p99, rate)
 
 

@@ -15,7 +15,7 @@ def plan_blocks(
     """Blocks of at most `max_tokens`, padding included, that cover every row in order.
 
     A long row runs alone until its tail fits a block. Tails share a block with others of about their length,
-    so padding at most doubles the work. Single tokens stay among themselves, and so cost one step.
+    so padding at most doubles the work. Single tokens get blocks of their own, which cost one step.
     """
     if 0 < lengths.count(1) == len(lengths) <= min(max_tokens, max_rows):
         yield _single_tokens(len(lengths))
@@ -38,5 +38,5 @@ def plan_blocks(
 
 @functools.lru_cache(maxsize=256)
 def _single_tokens(rows: int) -> list[Piece]:
-    """Decoding asks for the same block again and again. Nobody changes a block."""
+    """Decoding asks for the same block again and again. Callers never modify a block."""
     return [(row, 0, 1) for row in range(rows)]

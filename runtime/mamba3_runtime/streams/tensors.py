@@ -18,7 +18,7 @@ from mamba3_runtime.streams.inputs import check_ids, check_total, download
 
 
 def check_inputs(manifest: Manifest, inputs: Any, queue: Queue | None = None) -> tuple[Any, int]:
-    """A copy of `inputs` that can't spoil a batch or be changed while it waits, and its length in time."""
+    """A checked copy of `inputs`, which the caller can't change while it is queued, and its length."""
     if manifest.kind == LANGUAGE_MODEL:
         ids = np.array(check_ids(inputs, manifest.vocab_size or 0), np.int64)
         return ids, len(ids)
