@@ -35,6 +35,7 @@ def _replace(node: ir.Node, manifest: Manifest, slots: Value, pools: Value) -> N
     index, graph, own = node.attributes["layer"].as_int(), node.graph, _TYPES[manifest.dtype]
     assert graph is not None
     layer, (proj, lengths, *rest) = manifest.layers[index], node.inputs
+    assert layer.shape is not None  # only Mamba-3 layers become plugin nodes
     g = Builder(layer.name)
     params = g.Concat(*(g.Reshape(value, [-1]) for value in rest[4:]), axis=0)  # TensorRT folds this
     attributes: dict[str, Any] = {FIELD: Layer(layer.shape, manifest.dtype, index).encode()}

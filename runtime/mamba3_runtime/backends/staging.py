@@ -61,4 +61,5 @@ class Stage:
         if draws and draws.count(GREEDY) == rows:
             arrays["draws"].fill(0)
         elif draws:
-            arrays["draws"][:rows].flat = np.fromiter(itertools.chain.from_iterable(draws), np.float64)
+            values = np.fromiter(itertools.chain.from_iterable(draws), np.float64)
+            arrays["draws"][:rows] = values.reshape(rows, -1)

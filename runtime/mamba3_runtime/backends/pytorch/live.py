@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save
-from torch import Tensor, nn
+from torch import Tensor
 
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.streaming.analysis import ModuleAnalysis
@@ -41,7 +41,7 @@ def module_manifest(analysis: ModuleAnalysis) -> Manifest:
 class LiveModule(Bundle):
     """`dtypes` are those in which export would store the weights, where they are not the module's own."""
 
-    def __init__(self, module: nn.Module, manifest: Manifest, dtypes: dict[str, torch.dtype]) -> None:
+    def __init__(self, module: Any, manifest: Manifest, dtypes: dict[str, torch.dtype]) -> None:
         self.module, self.manifest, self._dtypes = module, manifest, dtypes
         self.path = Path(type(module).__name__)
         self._hashed: tuple[Any, str] = None, ""  # the weights' checksums, and their SHA-256 at that time
