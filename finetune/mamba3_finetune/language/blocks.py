@@ -40,13 +40,13 @@ class TrainingSteps(Steps):
     def linear_add(self, base: Tensor, x: Tensor, linear: Any) -> Residual:
         if not _fusable(linear):
             return super().linear_add(base, x, linear)
-        return Residual(base, _Linear.apply(x.to(compute_dtype(linear.weight)), linear.weight))
+        return Residual(base, _Linear.apply(x.to(compute_dtype(linear.weight)), linear.weight, False))
 
     def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: Any) -> Residual:
         if not _fusable(linear):
             return super().gated_linear_add(base, hidden, linear)
         hidden = gpu.readable(hidden.to(compute_dtype(linear.weight)))
-        return Residual(base, _GatedLinear.apply(hidden, linear.weight))
+        return Residual(base, _Linear.apply(hidden, linear.weight, True))
 
 
 def is_product(linear: Any) -> bool:
@@ -115,38 +115,27 @@ class _NormLinear(torch.autograd.Function):
 
 
 class _Linear(torch.autograd.Function):
+    """The linear layer of `x` or, if `gated`, of value * SiLU(gate), which are the halves of `x`."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        ctx.slot = gradient_slot(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, gated: bool) -> Tensor:
+        ctx.gated, ctx.slot, operand = gated, gradient_slot(weight), x
         ctx.save_for_backward(x, weight)
-        return x @ weight.to(x.dtype).T
+        if gated:
+            operand = gpu.empty((*x.shape[:-1], weight.shape[1]), x.dtype, x)
+            plan = dense.swiglu(gpu.DTYPES[x.dtype], x.shape[:-1].numel(), weight.shape[1])
+            try_launch(plan, x, input=x, out=operand)
+        return operand @ weight.to(x.dtype).T
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
+    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight = ctx.saved_tensors
-        d_x, d_out, x = d_out @ weight.to(x.dtype), d_out.flatten(0, -2), x.flatten(0, -2)
-        return d_x, matmul_f32(d_out.T, x, ctx.slot.take()) if ctx.needs_input_grad[1] else None
-
-
-class _GatedLinear(torch.autograd.Function):
-    """The linear layer of value * SiLU(gate)."""
-
-    @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor) -> Tensor:
-        rows, width = hidden.shape[:-1].numel(), weight.shape[1]
-        gated = gpu.empty((*hidden.shape[:-1], width), hidden.dtype, hidden)
-        try_launch(dense.swiglu(gpu.DTYPES[hidden.dtype], rows, width), hidden, input=hidden, out=gated)
-        ctx.slot = gradient_slot(weight)
-        ctx.save_for_backward(hidden, weight)
-        return gated @ weight.to(hidden.dtype).T
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None]:
-        hidden, weight = ctx.saved_tensors
-        d_out = d_out.flatten(0, -2)
-        gated, d_hidden = d_out @ weight.to(hidden.dtype), gpu.empty(hidden.shape, hidden.dtype, hidden)
-        plan = training.swiglu_backward(gpu.DTYPES[hidden.dtype], *gated.shape)
-        try_launch(plan, hidden, input=hidden, d_input=d_hidden, out=gated)
-        return d_hidden, matmul_f32(d_out.T, gated, ctx.slot.take()) if ctx.needs_input_grad[1] else None
+        d_x, operand = d_out @ weight.to(x.dtype), x.flatten(0, -2)
+        if ctx.gated:  # the kernel replaces the operand's gradient with the operand
+            operand, d_x = d_x.flatten(0, -2), gpu.empty(x.shape, x.dtype, x)
+            plan = training.swiglu_backward(gpu.DTYPES[x.dtype], *operand.shape)
+            try_launch(plan, x, input=x, d_input=d_x, out=operand)
+        if not ctx.needs_input_grad[1]:
+            return d_x, None, None
+        return d_x, matmul_f32(d_out.flatten(0, -2).T, operand, ctx.slot.take()), None

@@ -52,8 +52,9 @@ class _HeadLoss(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("this loss has no second derivative; use F.cross_entropy on the logits")
         # In place, since the head's gradient may take a gigabyte. Autograd then refuses a second backward.
         return *(None if x is None else x.mul_(grad / _GAIN) for x in ctx.saved_tensors), None, None
 

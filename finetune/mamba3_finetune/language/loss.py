@@ -44,10 +44,10 @@ class NextTokenLoss(nn.Module):
         if type(model.lm_head) is not nn.Linear:
             raise ValueError("the loss reads lm_head's weight, and would miss an adapter on it; leave it out")
         backbone, labels = model.backbone, batch.labels.flatten()
-        lanes = self._carried and list(zip(*self._carried.buffers(), strict=True))
+        lanes = list(zip(*self._carried.buffers(), strict=True)) if self._carried else None
         steps = _CarryingSteps(batch, self.checkpointing or backbone.checkpointing)
         if _has_own_code(model):  # it must run, although that keeps all the logits at once
-            before = lanes and [steps.load(layer) for layer in lanes]
+            before = [steps.load(layer) for layer in lanes] if lanes else None
             logits, after = model(batch.input_ids, before, cu_seqlens=batch.cu_seqlens)
             for layer, state in zip(lanes or (), after, strict=False):
                 steps.store(layer, state)

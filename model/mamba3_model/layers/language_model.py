@@ -52,7 +52,7 @@ class Backbone(nn.Module):
         for name, parameter in self.layers.named_parameters():
             # Upstream initialises twice, and the pass that stands counts one residual branch a block.
             if name.endswith(("out_proj.weight", "fc2.weight")):
-                parameter /= math.sqrt(len(self.layers))
+                parameter.div_(math.sqrt(len(self.layers)))
 
     def forward(
         self,

@@ -124,8 +124,8 @@ class Mamba3(nn.Module):
             vars(parameter)["_no_weight_decay"] = True  # read by training code written for upstream
         if self.dt_bias.is_meta:  # arithmetic on the meta device costs seconds of imports
             return
-        for name, parameter in self.scan_parameters().items():
-            parameter.fill_(1 / self.shape.rank if name in ("mimo_x", "mimo_o") else 1)
+        for name, value in self.scan_parameters().items():
+            value.fill_(1 / self.shape.rank if name in ("mimo_x", "mimo_o") else 1)
         low, high, floor = self._dt_range
         log_dt = torch.rand_like(self.dt_bias.float()) * (math.log(high) - math.log(low)) + math.log(low)
         dt = log_dt.exp().clamp(min=floor)

@@ -21,12 +21,12 @@ class Use:
 
     name: str  # of the layer in the module
     index: int | None  # of its state, or None if it starts fresh
-    rows: int = 1  # a stream; the layer's batch axis is (rows / inner, streams, inner), flattened
-    inner: int = 1
-    steps: int = 1  # a frame
+    rows: int = 1  # of the layer's batch, for each stream
+    inner: int = 1  # the layer's batch axis is (rows / inner, streams, inner), flattened
+    steps: int = 1  # of the layer's time axis, for each frame
 
 
-# From `in_proj`'s output and its rows' lengths to `out_proj`'s input. A stream's rows lie together.
+# Maps `in_proj`'s output and its rows' lengths to `out_proj`'s input. Each stream's rows are adjacent.
 Advance = Callable[[Use, Mamba3, Tensor, Tensor | None], Tensor]
 
 

@@ -16,7 +16,7 @@ from tests.finetune.helpers import small_model, text_batch
 from tests.model.helpers import golden
 from tests.support import CASES, GRADIENT_BOUND, error
 
-BLOCK = ["_NormLinear", "_Linear", "_NormLinear", "_GatedLinear"]
+BLOCK = ["_NormLinear", "_Linear", "_NormLinear", "_Linear"]
 
 
 def fused_steps(monkeypatch):
@@ -89,7 +89,7 @@ def test_a_hook_keeps_its_step_unfused(use_kernels, monkeypatch):
     monkeypatch.setattr(mixer, "scan", lambda *args: scan_chunked(*args[:4]))
     model.backbone.layers[0].mlp.fc1.register_forward_hook(lambda *_: None)
     NextTokenLoss()(model, text_batch(0, 1, 3))
-    assert steps == ["_NormLinear", "_Linear", "_GatedLinear", *BLOCK]
+    assert steps == ["_NormLinear", "_Linear", "_Linear", *BLOCK]
 
 
 PARTS = ["", ".norm", ".mixer", ".mixer.in_proj", ".mixer.out_proj", ".norm2", ".mlp", ".mlp.fc1", ".mlp.fc2"]
@@ -111,6 +111,13 @@ def test_no_hook_is_skipped(kernels, monkeypatch, name):
     got = NextTokenLoss(checkpointing=True)(model.to(device), Batch(*(x.to(device) for x in batch[:2])))
     got = got, *torch.autograd.grad(got, list(model.parameters()))
     assert max(error(a, b) for a, b in zip(got, want, strict=True)) < 1e-4
+
+
+def test_second_derivatives_are_refused():
+    model = small_model()
+    loss = NextTokenLoss()(model, text_batch(0, 1, 3))
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, list(model.parameters()), create_graph=True)
 
 
 def test_checkpointing_draws_the_same_dropout_twice():
