@@ -25,16 +25,10 @@ def command(
     from mamba3_export import export_checkpoint
 
     with logging_to_stderr():
-        print(
-            export_checkpoint(
-                checkpoint,
-                output,
-                dtype=dtype,
-                a_activation=a_activation,
-                tokenizer=tokenizer,
-                adapter=adapter,
-            )
+        bundle = export_checkpoint(
+            checkpoint, output, dtype=dtype, adapter=adapter, a_activation=a_activation, tokenizer=tokenizer
         )
+    print(bundle)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""The export itself: store the weights, trace, lower, check, and only then keep the bundle."""
+"""The steps of an export: store the weights, trace, lower, check, and only then keep the bundle."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ from typing import Any
 
 from torch import nn
 
-from mamba3_export.checks.graphs import check_graph, make_trial, write_expected
+from mamba3_export import ExportError
+from mamba3_export.checks.graphs import check_graph, make_trials, write_expected
 from mamba3_export.onnx.graphs import RECIPES, write_graph
 from mamba3_export.onnx.weights import references, write_tensors
-from mamba3_export.trace.exportable import DTYPES, AnyModule, LanguageModel, Subject
+from mamba3_export.trace.exportable import AnalyzedModule, Exportable, LanguageModel
 from mamba3_export.trace.tracer import trace
-from mamba3_files import atomic_folder, read_json
+from mamba3_files import atomic_folder, read_json, recover
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
-from mamba3_model.streaming.analysis import plain_torch
+from mamba3_model.streaming.analysis import DTYPES, NotStreamable, plain_torch
+from mamba3_model.streaming.equivalence import analyze
 from mamba3_runtime.bundle.manifest import ENGINE, ENGINE_RECORD, EXPECTED, MANIFEST, WEIGHTS, write_manifest
 from mamba3_runtime.text.tokenizer import Tokenizer, find_tokenizer
 
@@ -36,13 +38,21 @@ def export(
     tokenizer: StrPath | Tokenizer | None = None,
     whole_sequence: bool = False,
 ) -> Path:
-    """Write `model` as a bundle at `path`, in place of any earlier bundle there. The model is left as it is.
+    """Write `model` as a bundle of ONNX graphs, checked against PyTorch, and return its path.
 
-    `dtype` is "f32", "f16" or "bf16", and defaults to the model's. `tokenizer` is a Hugging Face id, a path
-    or "bytes", and defaults to the one that the model was loaded with, else the one that its config names.
+    Args:
+        model: A `Mamba3LM`, or any module that holds `Mamba3` layers, on any device. It is not changed.
+        path: A new or empty folder, or an earlier bundle to replace.
+        example_inputs: For a module of your own, a tuple or dict of what its forward takes.
+        dtype: "f32", "f16" or "bf16". The default is the model's.
+        tokenizer: A Hugging Face id, a path or "bytes". The default is the one that the language model was
+            loaded with, else the one that its config names.
+        whole_sequence: Carry no state, and take each call as a sequence of its own.
 
-    Any other module that holds Mamba3 layers needs `example_inputs`: a tuple or dict of what its forward
-    takes, each (batch, time, ...). With `whole_sequence` it carries no state from call to call.
+    Raises:
+        ExportError: The model can't be streamed or traced, or a graph differs from it.
+        ValueError: An argument is invalid, or a weight does not fit `dtype`.
+        OSError: `path` holds something other than a bundle, or can't be written.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(
@@ -55,7 +65,11 @@ def export(
     if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence:
         if tokenizer is not None:
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")
-        return _write_bundle(lambda: (AnyModule(model, example_inputs, dtype, whole_sequence), None), path)
+        arguments = model, example_inputs, dtype, whole_sequence
+        try:
+            return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path)
+        except NotStreamable as error:
+            raise ExportError(f"no bundle was written: {error}") from error
     codec = _tokenizer(model, tokenizer)
     return _write_bundle(lambda: (LanguageModel(model, dtype), codec), path)
 
@@ -69,13 +83,16 @@ def export_checkpoint(
     a_activation: str | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
 ) -> Path:
-    """`export` for a checkpoint folder or a Hugging Face id. `dtype` defaults to the checkpoint's.
+    """Load a checkpoint and `export` it, with the same result, errors and remaining arguments.
 
-    `adapter` is a LoRA adapter to merge. `tokenizer` defaults to the adapter's, else the checkpoint's.
+    Args:
+        source: A checkpoint folder or a Hugging Face id.
+        adapter: A LoRA adapter to merge. Its tokenizer, if it has one, takes the place of the checkpoint's.
+        a_activation: "heavy_tail" or "softplus". The default is the config's, else "heavy_tail".
     """
     _check_dtype(dtype)
 
-    def load() -> tuple[Subject, Tokenizer | None]:
+    def load() -> tuple[Exportable, Tokenizer | None]:
         _log.info("Loading %s", source)
         model = Mamba3LM.from_pretrained(source, None if dtype is None else DTYPES[dtype], a_activation)
         if adapter is not None:
@@ -96,38 +113,39 @@ def _check_dtype(dtype: str | None) -> None:
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {dtype!r}")
 
 
-def _write_bundle(load: Callable[[], tuple[Subject, Tokenizer | None]], path: StrPath) -> Path:
+@plain_torch()
+def _write_bundle(load: Callable[[], tuple[Exportable, Tokenizer | None]], path: StrPath) -> Path:
     """Takes a loader, so that nothing else holds the model when ONNX Runtime needs the memory."""
     target = Path(path).expanduser()
     replaces = _earlier_bundle(target)
-    with plain_torch():
-        subject, tokenizer = load()
-        manifest = subject.manifest
-        shapes = [layer.shape for layer in subject.modules() if isinstance(layer, Mamba3)]
-        forms = " and ".join(sorted({shape.a_activation for shape in shapes}))
-        # Without state there are no steps, and the module may not even take a single frame.
-        recipes = {name: r for name, r in RECIPES.items() if manifest.layers or r.time is None}
-        _log.info("Exporting %d layers as %s, with a_activation %s", len(shapes), manifest.dtype, forms)
-        with atomic_folder(target, replaces) as folder:
-            write_tensors(folder / WEIGHTS, subject.weights)
-            traced, weights = trace(subject), references(folder / WEIGHTS)
-            for name, recipe in recipes.items():
-                write_graph(folder / name, traced, recipe, manifest, weights)
-            _log.info("Running the reference")
-            state = write_expected(subject, folder / EXPECTED)
-            # Only TensorRT can run plugin nodes, so their graph is checked when an engine is built.
-            trials = {name: make_trial(subject, state, r.time) for name, r in recipes.items() if r.lower}
-            subject.release()
-            for name, trial in trials.items():
-                _log.info(
-                    "%s matches the reference, with error %.1e", name, check_graph(folder / name, trial)
-                )
-            write_manifest(folder, manifest, tokenizer)
+    source, tokenizer = load()
+    manifest = source.manifest
+    shapes = [layer.shape for layer in source.module.modules() if isinstance(layer, Mamba3)]
+    forms = " and ".join(sorted({shape.a_activation for shape in shapes}))
+    # Without state there are no steps, and the module may not even take a single frame.
+    recipes = {name: r for name, r in RECIPES.items() if manifest.layers or r.time is None}
+    _log.info("Exporting %d layers as %s, with a_activation %s", len(shapes), manifest.dtype, forms)
+    with atomic_folder(target, replaces) as folder:
+        write_tensors(folder / WEIGHTS, source.weights)
+        traced, weights = trace(source), references(folder / WEIGHTS)
+        for name, recipe in recipes.items():
+            write_graph(folder / name, traced, recipe, source, weights)
+        _log.info("Running the reference")
+        state = write_expected(source, folder / EXPECTED)
+        # Only TensorRT can run plugin nodes, so their graph is checked when an engine is built.
+        trials = {name: list(make_trials(source, state, r.time)) for name, r in recipes.items() if r.lower}
+        source.release()
+        for name, own in trials.items():
+            _log.info(
+                "%s matches the reference, with error %.1e", name, check_graph(source, folder / name, own)
+            )
+        write_manifest(folder, manifest, tokenizer)
     return target
 
 
 def _earlier_bundle(target: Path) -> list[str]:
     """Globs for the bundle at `target` and its engine. Refuses a folder that holds something else."""
+    recover(target)
     if not target.is_dir():
         if target.exists():
             raise NotADirectoryError(f"{target} is a file: give the name of a new folder for the bundle")

@@ -12,8 +12,8 @@ OUTPUT_BOUND = {"f32": 1e-4, "f16": 3e-2, "bf16": 3e-2}
 MAX_BOUND = {"f32": 1e-2, "f16": 5e-2, "bf16": 5e-2}
 
 
-def error(name: str, got: np.ndarray, want: np.ndarray) -> float:
-    """Relative L2 error, of angles as points on a circle. A wrong shape or a NaN gives infinity.
+def error(got: np.ndarray, want: np.ndarray) -> float:
+    """Relative L2 error. A wrong shape or a NaN gives infinity.
 
     For integers, such as a chosen class, it is the share that differ.
     """
@@ -22,8 +22,6 @@ def error(name: str, got: np.ndarray, want: np.ndarray) -> float:
     if want.dtype.kind != "f":
         return float(np.mean(got != want))
     got, want = got.astype(np.float64), want.astype(np.float64)
-    if name.startswith("next_state.") and name.endswith(".angle"):
-        got, want = np.exp(1j * got), np.exp(1j * want)
     return float(np.linalg.norm(got - want) / max(float(np.linalg.norm(want)), 1e-30))
 
 

@@ -1,4 +1,4 @@
-"""Running a bundle on every back end that this machine has, against the reference's recorded outputs."""
+"""Runs a bundle on every back end of this machine, and compares with the reference's recorded outputs."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from mamba3_runtime.bundle.manifest import EXPECTED, LANGUAGE_MODEL
 from mamba3_runtime.streams.tensors import cut, gather
 
 STREAMS = 2  # the rows of the expected outputs
-# (tokens a call, whether the rows share it). Pieces end off any chunk's edge, and single steps of each batch
-# size come back after other calls, as an engine's CUDA graphs must.
+# (tokens a call, whether the rows share it). Pieces end inside chunks, and single steps of each batch size
+# recur after other calls, which tests the replay of an engine's CUDA graphs.
 _CUTS = ((1, True), (15, True), (1, False), (7, False), (1, True), (1, False), (8, True), (16, True))
 Calls = Iterator[tuple[Sequence[int], slice]]  # each one's rows and frames
 Arrays = dict[str, np.ndarray]
@@ -46,7 +46,12 @@ class Verdict:
 
 
 def verify(bundle: str | os.PathLike[str]) -> list[Verdict]:
-    """A verdict for each back end and device. A damaged bundle raises, as does a machine with no back end."""
+    """Check the files of the bundle folder, run it, and return a verdict for each back end and device.
+
+    Raises:
+        BundleError: A file is missing or damaged.
+        BackendUnavailableError: No back end can run on this machine.
+    """
     opened = Bundle(bundle)
     for name in opened.manifest.files:
         opened.check(name)
@@ -70,7 +75,7 @@ def _judge(bundle: Bundle, backend: str, device: str) -> Verdict:
 
 
 def judge(bundle: Bundle, runtime: Runtime) -> Verdict:
-    """Hold a runtime with room for STREAMS streams to the bundle's expected outputs."""
+    """Compare a runtime that has room for STREAMS streams with the bundle's expected outputs."""
     expected, notes = bundle.tensors(EXPECTED)
     bounds = OUTPUT_BOUND | notes.get("bounds", {})
     manifest, dtype = bundle.manifest, bundle.manifest.dtype
@@ -79,10 +84,7 @@ def judge(bundle: Bundle, runtime: Runtime) -> Verdict:
     time, is_language = expected[manifest.timed_input].shape[1], manifest.kind == LANGUAGE_MODEL
     feed = _feed_tokens if is_language else _feed_frames
     whole, streamed = (
-        max(
-            error(name, got, expected[name])
-            for name, got in feed(runtime, expected, _calls(time, cuts)).items()
-        )
+        max(error(got, expected[name]) for name, got in feed(runtime, expected, _calls(time, cuts)).items())
         for cuts in ([(time, True)], [(time, False)] if manifest.whole_calls else _CUTS)
     )
     passed = max(whole, streamed) <= bound

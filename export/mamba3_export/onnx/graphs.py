@@ -1,8 +1,7 @@
-"""From the one trace to each of a bundle's graphs: bind the weights, and lower the layer nodes."""
+"""Makes each of a bundle's graphs from the one trace, by binding the weights and lowering the layers."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +13,9 @@ from onnx_ir.passes import common as passes
 from mamba3_export.onnx import scan
 from mamba3_export.onnx.builder import Builder, Value
 from mamba3_export.tensorrt import plugins
-from mamba3_export.trace.tracer import DOMAIN, FRESH, LAYER
-from mamba3_plugins.scan.shape import LayerShape
-from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, STEP_GRAPH, Manifest
+from mamba3_export.trace.exportable import Exportable
+from mamba3_export.trace.translations import DOMAIN, LAYER
+from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, STEP_GRAPH
 
 _FLOAT = ir.DataType.FLOAT
 _IR_VERSION = 10  # the newest that TensorRT 10.3 knows
@@ -41,27 +40,25 @@ RECIPES = {
 
 
 def write_graph(
-    path: Path, traced: ir.Model, recipe: Recipe, manifest: Manifest, weights: Mapping[str, ir.ExternalTensor]
+    path: Path, traced: ir.Model, recipe: Recipe, source: Exportable, weights: Mapping[str, ir.ExternalTensor]
 ) -> None:
     model = traced.clone()
-    graph = model.graph
-    for name in weights.keys() & graph.initializers.keys():
-        graph.initializers[name].const_value, graph.initializers[name].dtype = (
-            weights[name],
-            weights[name].dtype,
-        )
-    for name in weights:
-        if name in graph.initializers and weights[name].dtype != _FLOAT:
-            _widen(graph.initializers[name], recipe)
-    for_plugins = []
+    graph, manifest = model.graph, source.manifest
+    for name, stored in weights.items():
+        if weight := graph.initializers.get(name):
+            weight.const_value, weight.dtype = stored, stored.dtype
+            if stored.dtype != _FLOAT:
+                _widen(weight, recipe)
+    for_plugins = {}
     for count, node in enumerate([node for node in graph if (node.domain, node.op_type) == (DOMAIN, LAYER)]):
-        index, steps = (node.attributes[name].as_int() for name in ("layer", "steps"))
-        if index == FRESH:  # along any axis, and with no slot for a plugin to work in
+        # A layer that carries state reads it from the graph's inputs, and any other from zeros.
+        use, _ = source.run.state.get(str(scan.Operands.of(node).state[0].name), (None, None))
+        if use is None or use.index is None:  # along any axis, and with no slot for a plugin to work in
             _lower(node, scan.chunked, f"fresh.{count}")
         elif recipe.lower is None:
-            for_plugins.append(node)
+            for_plugins[node] = use
         else:
-            _lower(node, recipe.lower if steps == 1 else scan.chunked, manifest.layers[index].name)
+            _lower(node, recipe.lower if use.steps == 1 else scan.chunked, manifest.layers[use.index].name)
     if for_plugins:
         plugins.lower(graph, for_plugins, manifest)
     if recipe.time is not None:
@@ -90,9 +87,6 @@ def _widen(weight: Value, recipe: Recipe) -> None:
 
 
 def _lower(node: ir.Node, lower: Lowering, name: str) -> None:
-    shape = LayerShape(**json.loads(node.attributes["shape"].as_string()))
-    proj, lengths, *rest = (value for value in node.inputs if value is not None)
-    params = dict(zip(shape.parameters, rest[4:], strict=True))
     g = Builder(name)
-    out, state = lower(g, scan.Operands(shape, proj, lengths, scan.State(*rest[:4]), params))
+    out, state = lower(g, scan.Operands.of(node))
     g.replace(node, [out, *state])

@@ -36,7 +36,7 @@ class Pointwise:
         # B and C go through the same steps, so they travel as one tensor of 2R ranks.
         self.bc_norm = g.Concat(*(g.Expand(params[f"{c}_norm.weight"], [r, *time, n]) for c in "BC"), axis=0)
         bias = g.Reshape(g.Concat(params["B_bias"], params["C_bias"], axis=1), [h, 2 * r, *time, n])
-        # The features in runs, so that those which don't turn take no part in the rotation.
+        # The features in runs, so that those which don't rotate take no part in the rotation.
         runs = {"u": k, "gap": n // 2 - k, "w": k, "rest": n - n // 2 - k}
         runs = runs if shape.is_mimo else {"pairs": 2 * k, "rest": n - 2 * k}
         self.runs = {name: size for name, size in runs.items() if size}

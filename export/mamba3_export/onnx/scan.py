@@ -6,6 +6,7 @@ and dt = 0, so it neither decays the state nor adds to it, and its output is zer
 
 from __future__ import annotations
 
+import json
 import math
 from typing import NamedTuple
 
@@ -36,9 +37,17 @@ class Operands(NamedTuple):
     state: State
     params: dict[str, Value]  # named as `shape.parameters`
 
+    @classmethod
+    def of(cls, node: ir.Node) -> Operands:
+        """The inputs of a traced layer node."""
+        shape = LayerShape(**json.loads(node.attributes["shape"].as_string()))
+        proj, lengths, *rest = (value for value in node.inputs if value is not None)
+        named = dict(zip([*shape.state, *shape.parameters], rest, strict=True))
+        return cls(shape, proj, lengths, State(**{name: named.pop(name) for name in shape.state}), named)
+
 
 class _Chunk(NamedTuple):
-    """What one turn of the loop reads."""
+    """What one iteration of the loop reads."""
 
     z: Value  # (time, batch, H·P)
     x: Value  # (time, batch, H·P)
@@ -101,12 +110,12 @@ def chunked(g: Builder, operands: Operands) -> tuple[Value, State]:
     dt, real = g.Add(dt, params["dt_bias"]), g.Unsqueeze(g.Cast(real, to=FLOAT), [2])
     dt, log_decay, now, before = layer.rates(g, dt, a, trap, real)
 
-    # Each update enters the state with all the weight that it will get, so chunks owe one another nothing.
+    # Each update enters the state with its total weight, so no term crosses from one chunk to the next.
     first = g.Reshape(g.Gather(before, 0, axis=0), [-1, s.heads, 1, 1, 1])
     later = g.Slice(g.Pad(before, [0, 0, 0, 1, 0, 0]), [1], g.Add(padded, 1), [0])
-    owed = layer.values(g, g.Mul(g.Reshape(state.v, [-1, s.heads, 1, 1, s.head_dim]), first))
+    carried = layer.values(g, g.Mul(g.Reshape(state.v, [-1, s.heads, 1, 1, s.head_dim]), first))
     k_before = _swap_12(g, state.k, s.rank, s.heads, s.state_size)
-    start = state._replace(ssm=g.Add(state.ssm, g.MatMul(_swap(g, g.Squeeze(owed, [3])), k_before)))
+    start = state._replace(ssm=g.Add(state.ssm, g.MatMul(_swap(g, g.Squeeze(carried, [3])), k_before)))
 
     def cut(tokens: Value, width: int) -> Value:
         return g.Reshape(tokens, g.dims(count, size, batch, width))
@@ -119,7 +128,7 @@ def chunked(g: Builder, operands: Operands) -> tuple[Value, State]:
         cut(z, s.inner),
         cut(x, s.inner),
         cut(bc, layer.widths[2]),
-        cut(g.Mul(g.Tanh(turn), math.pi), s.angles) if s.angles else dt,  # unread if nothing turns
+        cut(g.Mul(g.Tanh(turn), math.pi), s.angles) if s.angles else dt,  # unused without rotation
         dt,
         log_decay,
         now,

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mamba3_runtime.bundle.manifest import tensor_metadata
 
-_ONNX_TYPES = {"F32": ir.DataType.FLOAT, "F16": ir.DataType.FLOAT16, "BF16": ir.DataType.BFLOAT16}
+ONNX_TYPES = {"f32": ir.DataType.FLOAT, "f16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], **notes: object) -> None:
@@ -37,7 +37,7 @@ def references(path: Path) -> dict[str, ir.ExternalTensor]:
     tensors = {}
     for name, entry in header.items():
         first, last = entry["data_offsets"]
-        dtype, shape = _ONNX_TYPES[entry["dtype"]], ir.Shape(entry["shape"])
+        dtype, shape = ONNX_TYPES[entry["dtype"].lower()], ir.Shape(entry["shape"])
         tensors[name] = ir.ExternalTensor(
             path.name, start + first, last - first, dtype, shape=shape, name=name
         )

@@ -1,136 +1,125 @@
-"""Noticing where a trace freezes a decision that depends on the batch size or the length.
+"""Finds where a trace would freeze a decision that depends on the batch size or the length.
 
-torch.export turns such a decision into an assertion, which the ONNX exporter then drops. Its operators add
-harmless ones of their own, so we watch who asks for a size's value, as they ask.
+This is the one file that relies on PyTorch's internals. An exported program's guards are not enough: they
+don't tell a model's `if` from an operator's harmless choice of kernel, and omit any condition that an earlier
+one implies. So we wrap `evaluate_sym_node` on this trace's own ShapeEnv, and look at who calls it.
 """
 
 from __future__ import annotations
 
-import ast
 import inspect
-import linecache
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Container
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
-import torch
-from torch.fx.experimental.sym_node import SymNode
+from torch.overrides import resolve_name
 
-from mamba3_export import ExportError
-from mamba3_export.trace.exportable import Subject, Tensors
+from mamba3_model.streaming.signature import Tensors
 
-_QUESTIONS = ("guard_bool", "guard_int", "guard_float")
-# The functions through which Python's own `if`, `int`, `range`, `min` and the like put those questions.
-_RELAYS = {"bool_", "int_", "__bool__", "__int__", "__index__", "__float__", "__hash__", "_tensor_min_max"}
+# The functions through which Python's own `if`, `int`, `range`, `min` and the like evaluate a symbolic size.
+_CONVERSIONS = {"__bool__", "__int__", "__index__", "__float__", "__hash__", "_tensor_min_max"}
+_LONGEST_TRIAL = 4096  # frames
 
 
-@contextmanager
-def nothing_frozen(subject: Subject) -> Iterator[None]:
-    """Raises ExportError if a trace of `subject` in this block holds only for some sizes."""
-    watch = _Watch(subject.axes())
-    real = {name: getattr(SymNode, name) for name in _QUESTIONS}
-    hooks = [
-        subject.register_forward_pre_hook(watch.begin, with_kwargs=True),
-        subject.register_forward_hook(watch.end),
-    ]
-    try:
-        for name, question in real.items():
-            setattr(SymNode, name, watch.overhearing(question))
-        yield
-    except (_Stop, torch.onnx.OnnxExporterError):
-        if not watch.frozen:  # else that is the likelier cause
-            raise
-    finally:
-        for name, question in real.items():
-            setattr(SymNode, name, question)
-        for hook in hooks:
-            hook.remove()
-    if watch.frozen:
-        raise ExportError(
-            f"no bundle was written: forward makes a Python decision on the batch size or length "
-            f"({watch.frozen[0]}), and a graph would keep one outcome for all sizes. Write it with tensor "
-            "operations or torch.cond, or remove it"
-        )
+class Untraceable(BaseException):
+    """Ends the export. After an Exception, the exporter would try other tracers, which we can't watch."""
 
 
-class _Stop(BaseException):
-    """Ends the export. After an Exception, the exporter would try its other tracers."""
+class _Guard(NamedTuple):
+    expression: Any  # in terms of the symbols `batch` and `time`
+    place: str  # the file and line of the model's code
+    asker: str  # "forward", or the PyTorch function that it called
 
 
-class _Watch:
+class SizeGuards:
+    """Watches one trace. `axes` names the dynamic axes of each input."""
+
     def __init__(self, axes: dict[str, list[str]]) -> None:
-        self.frozen: list[str] = []  # each is an expression and its place
+        self.boundaries: set[int] = set()  # lengths just past the constants in operators' own conditions
         self._axes = axes
-        self._sizes: dict[Any, Any] = {}  # the tracer has a symbol for each axis of each input
-        self._tracer: Any = None  # a nested trace may use the same symbols for other sizes
+        self._symbols: dict[Any, Any] = {}  # the tracer has a symbol for each axis of each input
+        self._decisions: list[_Guard] = []
+        self._inverted: Container[_Guard] = ()
 
-    def begin(self, subject: Subject, args: tuple, kwargs: dict[str, Tensors]) -> None:
-        for name, x in kwargs["inputs"].items():
+    def run(self, forward: Callable[[], Tensors], inputs: dict[str, Any]) -> Tensors:
+        """Call `forward`, and raise Untraceable if its trace holds for only some sizes of `inputs`."""
+        for name, x in inputs.items():
             for axis, size in zip(self._axes[name], x.shape, strict=False):
-                if isinstance(size, torch.SymInt):
-                    axis, _, rows = axis.partition("_x")
-                    symbol = sympy.Symbol(axis, integer=True, positive=True)
-                    self._sizes[size.node.expr] = int(rows or 1) * symbol
-                    self._tracer = size.node.shape_env
+                axis, _, rows = axis.partition("_x")
+                symbol = sympy.Symbol(axis, integer=True, positive=True)
+                self._symbols[size.node.expr] = int(rows or 1) * symbol
+        env = inputs["lengths"].shape[0].node.shape_env
+        self._evaluate, env.evaluate_sym_node = env.evaluate_sym_node, self._watch
+        try:
+            return forward()
+        finally:  # also after an error, of which a frozen size is the likelier cause
+            for condition, place, asker in dict.fromkeys(self._decisions):
+                with env.suppress_guards():
+                    if not self._only_raises(forward, place):
+                        raise Untraceable(
+                            f"as traced, {asker} depends on the value of the batch size or length ({_text(condition)}, "
+                            f"in {place}), and a graph would keep one outcome for all sizes. Write it with "
+                            "other tensor operations or torch.cond, or remove it"
+                        )
 
-    def end(self, *_: object) -> None:
-        self._sizes.clear()
-        if self.frozen:
-            raise _Stop
+    def _watch(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        expression = node.expr.xreplace(self._symbols)
+        # A condition with any other symbol depends on data, which PyTorch itself refuses.
+        if expression.free_symbols and node.expr.free_symbols <= self._symbols.keys():
+            frame, called = _caller()
+            # An operator that needs a size as a number, or splits by it, is frozen like Python code.
+            frozen = not node.is_bool() and (expression.is_Symbol or "split" in called)
+            if frame and (frozen or called[-1] in _CONVERSIONS):
+                place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
+                asker = next((name for name in called[::-1] if name.startswith("torch.")), "forward")
+                self._decisions.append(guard := _Guard(expression, place, asker))
+                if guard in self._inverted:
+                    return not self._evaluate(node, *args, **kwargs)
+            elif {symbol.name for symbol in expression.free_symbols} == {"time"}:
+                constants = (abs(int(n)) for n in expression.atoms(sympy.Integer))
+                self.boundaries |= {n + 1 for n in constants if n < _LONGEST_TRIAL}
+        return self._evaluate(node, *args, **kwargs)
 
-    def overhearing(self, question: Callable[..., Any]) -> Callable[..., Any]:
-        def ask(node: SymNode, *args: Any, **kwargs: Any) -> Any:
-            frame = inspect.currentframe()
-            if self._sizes and node.shape_env is self._tracer and frame and (asker := _asker(frame.f_back)):
-                self._note(node.expr, asker)
-            return question(node, *args, **kwargs)
-
-        return ask
-
-    def _note(self, expression: Any, asker: FrameType) -> None:
-        if not expression.free_symbols <= self._sizes.keys():  # it depends on data, which torch refuses
-            return
-        expression = expression.xreplace(self._sizes)
-        if expression.free_symbols and not _only_raises(asker):
-            if isinstance(expression, sympy.Eq | sympy.Ne):
-                expression = f"{expression.lhs} {expression.rel_op} {expression.rhs}"
-            self.frozen.append(f"{expression}, in {asker.f_code.co_filename}, line {asker.f_lineno}")
-
-
-def _asker(frame: FrameType | None) -> FrameType | None:
-    """The model's code that wants the answer, or None if an operator does and holds for any answer."""
-    passed = set()
-    while frame and _is_torchs(frame):
-        passed.add(frame.f_code.co_name)
-        frame = frame.f_back
-    if frame is None or frame.f_globals is globals():
-        return None
-    direct = passed and passed <= _RELAYS  # with nothing passed, it is an operator in C++
-    return frame if direct or {"split", "guard_int"} <= passed else None  # a count of pieces is frozen too
+    def _only_raises(self, forward: Callable[[], Tensors], place: str) -> bool:
+        """Whether a line is a check such as an `assert`: with its conditions inverted, it raises at once."""
+        self._inverted = inverted = set()
+        while True:
+            self._decisions, raised_in = [], ""
+            try:
+                forward()
+            except Exception as error:
+                raised_in = [*traceback.walk_tb(error.__traceback__)][-1][0].f_code.co_filename
+            conditions = [guard for guard in self._decisions if not isinstance(guard.expression, sympy.Expr)]
+            last = next((guard for guard in reversed(conditions) if guard.place == place), None)
+            if last in inverted and last == conditions[-1] and place.startswith(f"{raised_in}, line"):
+                return True
+            if last is None or last in inverted:
+                return False
+            inverted.add(last)
 
 
-def _is_torchs(frame: FrameType) -> bool:
-    """Code that torch generates has no module, so it goes by its caller's."""
+def _caller() -> tuple[FrameType | None, list[str]]:
+    """The innermost frame of the model's own code, and the functions below it, innermost first."""
+    called = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if not _is_pytorch(frame):
+            return frame, called
+        relayed = frame.f_code.co_name == "__torch_function__" and resolve_name(frame.f_locals.get("func"))
+        called.append(relayed or frame.f_code.co_name)
+    return None, called
+
+
+def _is_pytorch(frame: FrameType) -> bool:
+    """Code that PyTorch generates has no module, so it goes by its caller's. The tracer only relays calls."""
     while "__name__" not in frame.f_globals and frame.f_back:
         frame = frame.f_back
         if frame.f_globals.get("__name__", "").startswith("torch.nn."):  # which calls a model's forward
             return False
-    name = frame.f_globals.get("__name__", "")
-    return (
-        name.partition(".")[0] in ("torch", "sympy") or name == f"{__package__}.trace"
-    )  # which relays calls
+    return f"{frame.f_globals.get('__name__')}.".startswith(("torch.", "sympy.", f"{__package__}."))
 
 
-def _only_raises(frame: FrameType) -> bool:
-    """Whether it is in the test of an `assert` or `if ...: raise`, whose other outcome gives no result."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(frame.f_code.co_filename, frame.f_globals)))
-    except (SyntaxError, ValueError):
-        return False
-    return any(
-        node.lineno <= frame.f_lineno <= (node.test.end_lineno or 0)
-        for node in ast.walk(tree)
-        if isinstance(node, ast.Assert) or (isinstance(node, ast.If) and isinstance(node.body[0], ast.Raise))
-    )
+def _text(condition: Any) -> str:
+    is_equation = isinstance(condition, sympy.Eq | sympy.Ne)
+    return f"{condition.lhs} {condition.rel_op} {condition.rhs}" if is_equation else str(condition)

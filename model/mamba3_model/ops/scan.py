@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mamba3_model.ops import gpu, kernel_scan, reference_scan
 from mamba3_model.ops.checks import check_scan
+from mamba3_model.ops.onnx_export import refuse_plain_onnx_export
 from mamba3_model.ops.reference import LayerState
 from mamba3_plugins.scan.shape import LayerShape, Mamba2Shape
 
@@ -39,7 +40,8 @@ def scan(
 
     Rows are whole, padded (`lengths`), or packed into a batch of 1 (`cu_seqlens`) with a state row each.
     """
-    if torch.compiler.is_compiling() or (proj.is_cuda and type(proj) is not Tensor):  # it may hold no data
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if traced or (proj.is_cuda and type(proj) is not Tensor):  # it may hold no data
         return scan_operator(proj, params, shape, state, lengths, cu_seqlens)
     ordered = [params[name] for name in shape.parameters]
     check_scan(shape, proj, ordered, state, lengths, cu_seqlens)
@@ -59,6 +61,8 @@ def scan_operator(
     cu_seqlens: Tensor | None = None,
 ) -> tuple[Tensor, LayerState]:
     """`scan` as one call of the operator."""
+    if torch.jit.is_tracing():  # the TorchScript exporter never calls the fake form
+        refuse_plain_onnx_export()
     tensors = proj, [params[name] for name in shape.parameters], list(state or ()), lengths, cu_seqlens
     settings = [getattr(shape, name) for name in _SETTINGS]
     out, *after = torch.ops.mamba3.scan(*tensors, isinstance(shape, Mamba2Shape), *settings)
@@ -95,6 +99,7 @@ def _own_memory(x: Tensor) -> Tensor:
 
 
 def _fake_forward(proj: Tensor, params: Any, state: Any, lengths: Any, cu_seqlens: Any, *rest: Any) -> Any:
+    refuse_plain_onnx_export()
     shape, dtype = _shape(*rest), torch.promote_types(proj.dtype, torch.float32)
     rows = proj.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
     after = (proj.new_empty((rows, *size), dtype=dtype) for size in shape.state.values())

@@ -1,48 +1,49 @@
-"""Finding out, on a private float32 copy, what a module takes and gives and how it uses its layers."""
+"""Finds a module's inputs and outputs, and how it calls its layers, by running a float32 copy of it."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple
+import functools
+import textwrap
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mamba3_model import LayerState, Mamba3
+from mamba3_model import Mamba3
+from mamba3_model.layers.interception import intercepted
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
-from mamba3_model.streaming.carried_state import Use, intercepted, threaded
+from mamba3_model.streaming.carried_state import Use
+from mamba3_model.streaming.explicit_state import ExplicitState
 from mamba3_model.streaming.signature import Signature, Tensors, describe
-from mamba3_plugins.scan.shape import STATE_PARTS
-from mamba3_plugins.tensors import TensorSpec
+from mamba3_plugins.tensors import Rate, TensorSpec
 
-Scan = Callable[[Use, Mamba3, Tensor, Any, Any], tuple[Tensor, Any]]  # then a state and lengths, or None
+DTYPES = {name: dtype for dtype, name in gpu.DTYPES.items()}
 WHOLE_SEQUENCE = "pass whole_sequence=True, to carry no state and take each call as a sequence of its own"
-_SHORTEST, _LONGEST = 75, 256  # frames to try it on: more than two chunks, and as many as the example has
+_SHORTEST, _LONGEST = 75, 256  # frames to test on: more than two chunks, and as many as the example has
+_Projections = list[tuple[str, Tensor]]  # each layer call's name and `in_proj` output
 
 
 class NotStreamable(ValueError):
     """Fed in pieces, or beside other streams, the module would not give what it gives on a whole sequence."""
 
 
-class _Sighting(NamedTuple):
-    projections: list[tuple[str, Tensor]]  # each layer call's name and `in_proj` output
-    outputs: Tensors
-
-
-def reference(use: Use, layer: Mamba3, proj: Tensor, state: Any, lengths: Any) -> tuple[Tensor, LayerState]:
-    return scan_chunked(proj, layer.scan_parameters(), layer.shape, state, lengths)
-
-
 @contextmanager
 def plain_torch() -> Iterator[None]:
-    """The caller's modes would change the reference's arithmetic, or where it runs."""
-    with torch.device("cpu"), torch.autocast("cpu", enabled=False), torch.inference_mode(False):
+    """Suspend the caller's autocast, autograd and default device, which would affect the reference."""
+    autocast = torch.autocast("cpu", enabled=False)
+    with torch.device("cpu"), autocast, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def summary(error: BaseException) -> str:
+    """An exception on one line. PyTorch often gives the cause only after its first line."""
+    return textwrap.shorten(f"{type(error).__name__}: {error}", 500).rstrip(".:")
 
 
 def own_dtype(module: nn.Module) -> str:
@@ -62,107 +63,51 @@ class ModuleAnalysis:
         self, module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool
     ) -> None:
         own = own_dtype(module)
+        self.dtype, self.whole_calls = dtype or own, bool(whole_sequence)
         self.signature = signature = Signature(module, example_inputs)
         self.module = _private_copy(module)
-        self.weights = _store(self.module, dtype or own)
-        self._generator = torch.Generator().manual_seed(0)
+        self.weights = _store(self.module, self.dtype)
+        self._shapes = functools.cache(self._output_shapes)
         self.time = min(max(signature.time, _SHORTEST), _LONGEST)
-        try:
-            inputs = self._first_inputs()
-        except NotStreamable:  # a table of positions, say, which only a whole sequence can use
+        if not self._shapes(2, self.time):  # a table of positions, say, which only a whole sequence can use
             self.time = max(signature.time, 4)
-            inputs = self._first_inputs()
-        first, second = self._watch(inputs), self._watch(self.draw(3, self.time - 1))
-        if [name for name, _ in first.projections] != [name for name, _ in second.projections]:
-            raise NotStreamable("forward must call the same Mamba3 layers, whatever its batch and length")
-        others = self.draw(2, self.time)
-        changed = self._watch({name: torch.stack([x[0], others[name][1]]) for name, x in inputs.items()})
-
-        self.uses: list[Use] = []
-        self.stateful: dict[str, Use] = {}  # the uses that carry state, by a unique label
-        self.state: dict[str, tuple[int, ...]] = {}  # one stream's, as (rows, ...), by graph input name
-        seen = Counter[str]()
-        for (name, proj), (_, shorter), (_, moved) in zip(
-            first.projections, second.projections, changed.projections, strict=True
-        ):
-            layer: Any = self.module.get_submodule(name)
-            if whole_sequence or layer.starts_fresh:
-                self.uses.append(Use(name, None))
-                continue
-            self.uses.append(use := self._folding(name, len(self.stateful), proj, shorter, moved))
-            seen[name] += 1
-            label = (name or "layer") + (f"#{seen[name]}" if seen[name] > 1 else "")
-            self.stateful[label] = use
-            self.state |= {f"state.{use.index}.{k}": (use.rows, *v) for k, v in layer.shape.state.items()}
-        outputs = tuple(self._output(name, x, second.outputs.get(name)) for name, x in first.outputs.items())
-        if clash := inputs.keys() & first.outputs.keys():
+        self.long_time = max(2 * self.time + 1, 4 * _SHORTEST + 1, signature.time)
+        self.inputs = signature.inputs = self._inputs_with_limits()
+        self.stateful: dict[str, Use] = {}  # the layer calls that carry state, by a unique label
+        self.uses = list(self._find_uses())
+        outputs = self._observe(signature.draw(2, self.time))[1]
+        self.outputs = tuple(self._describe_output(name, x) for name, x in outputs.items())
+        if clash := signature.dtypes.keys() & outputs.keys():
             raise ValueError(f"{min(clash)!r} names both an input and an output: rename one")
-        self.dtype, self.inputs, self.outputs = dtype or own, signature.inputs, outputs
-        self.whole_calls, self.min_frames = bool(whole_sequence), 1
-
-    def draw(self, batch: int, time: int) -> Tensors:
-        return self.signature.draw(batch, time, self._generator)
-
-    def run(self, inputs: Tensors, scan: Scan = reference) -> Tensors:
-        """The module as its graphs are called: with `lengths` and the state, giving the next state too."""
-        after = {}
-
-        def advance(use: Use, layer: Mamba3, proj: Tensor, lengths: Tensor | None) -> Tensor:
-            if use.index is None:
-                return scan(use, layer, proj, None, None)[0]
-            names = [f"state.{use.index}.{part}" for part in STATE_PARTS]
-            out, state = scan(use, layer, proj, LayerState(*(inputs[name] for name in names)), lengths)
-            after.update({f"next_{name}": part for name, part in zip(names, state, strict=True)})
-            return out
-
-        own = {spec.name: inputs[spec.name].clone() for spec in self.inputs}  # forward may write
-        time = next(own[spec.name].shape[1] for spec in self.inputs if spec.per == "token")
-        with threaded(self.module, self.uses, inputs["lengths"], time, advance):
-            outputs = self.signature.call(self.module, own)
-        return outputs | after
+        # A module that streams must take a single frame, which the comparison of pieces checks.
+        self.min_frames = bisect_left(range(self.time), True, 1, key=self._accepts) if whole_sequence else 1
+        timed = next(spec.name for spec in self.inputs if spec.per == "token")
+        self.run = ExplicitState(self.module, self.uses, timed, self._forward)
 
     @contextmanager
     def trying(self, inputs: Tensors) -> Iterator[None]:
-        """Puts the module's own errors in context."""
+        """Report the module's own errors as NotStreamable, with the shapes that caused them."""
         try:
-            with torch.no_grad():
-                yield
+            yield
         except NotStreamable:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in inputs.items())
-            reason = str(error).strip().partition("\n")[0].rstrip(".")
             timed = ", ".join(spec.name for spec in self.signature.inputs if spec.per == "token")
             raise NotStreamable(
-                f"forward must take any batch and length, and on {shapes} it gave {type(error).__name__}: "
-                f"{reason}. The second axis of {timed} is taken to be time"
+                f"forward must take any batch and length, and on {shapes} it gave {summary(error)}. "
+                f"The second axis of {timed} is taken to be time"
             ) from error
 
-    def _first_inputs(self) -> Tensors:
-        """Also notes which inputs index an embedding, so that the runtime can refuse ids outside it."""
-        inputs, limits = self.draw(2, self.time), dict[str, int]()
-        lent = {name: x.clone() for name, x in inputs.items()}
+    def _forward(self, inputs: Tensors) -> Tensors:
+        """On copies, since forward may write to an input, or return one tensor under two names."""
+        outputs = self.signature.call(self.module, {x.name: inputs[x.name].clone() for x in self.inputs})
+        return {name: x.clone() for name, x in outputs.items()}
 
-        def note(table: Any, args: tuple) -> None:
-            for name, x in lent.items():
-                whole = args and (args[0].data_ptr(), args[0].numel()) == (x.data_ptr(), x.numel())
-                if whole and not x._version:
-                    limits[name] = min(table.num_embeddings, limits.get(name, table.num_embeddings))
-
-        hooks = [m.register_forward_pre_hook(note) for m in self.module.modules() if type(m) is nn.Embedding]
-        try:
-            self._watch(lent, lend=True)
-        finally:
-            for hook in hooks:
-                hook.remove()
-        specs = self.signature.inputs
-        self.signature.inputs = tuple(dataclasses.replace(x, limit=limits.get(x.name)) for x in specs)
-        return self.draw(2, self.time)
-
-    def _watch(self, inputs: Tensors, lend: bool = False) -> _Sighting:
+    def _observe(self, inputs: Tensors, shapes_only: bool = False) -> tuple[_Projections, Tensors]:
         names, projections = {layer: name for name, layer in self.module.named_modules()}, []
 
-        def note(layer: Mamba3, proj: Tensor, *given: object) -> tuple[Tensor, None]:
+        def scan(layer: Mamba3, proj: Tensor, *given: object) -> tuple[Tensor, Any]:
             if layer not in names:
                 raise NotStreamable("forward calls a Mamba3 that is not a submodule: use an nn.ModuleList")
             if any(argument is not None for argument in given):
@@ -171,18 +116,51 @@ class ModuleAnalysis:
                     "which the runtime supplies: call it with its input alone"
                 )
             projections.append((names[layer], proj))
+            if shapes_only:
+                return proj[..., : layer.shape.inner], None
             return scan_chunked(proj, layer.scan_parameters(), layer.shape)[0], None
 
-        with self.trying(inputs), intercepted(note):
-            outputs = self.signature.call(
-                self.module, {k: x if lend else x.clone() for k, x in inputs.items()}
-            )
+        with self.trying(inputs), intercepted(scan):
+            outputs = self.signature.call(self.module, inputs)
         if not projections:
             raise NotStreamable("forward calls none of the module's Mamba3 layers")
-        return _Sighting(projections, outputs)
+        return projections, outputs
 
-    def _folding(self, name: str, index: int, proj: Tensor, shorter: Tensor, moved: Tensor) -> Use:
-        """`proj` is of two streams, `shorter` of three and a frame fewer, `moved` of another second one."""
+    def _inputs_with_limits(self) -> tuple[TensorSpec, ...]:
+        """Note which inputs index an embedding unchanged, so that the runtime can refuse ids outside it."""
+        drawn, limits = self.signature.draw(2, self.time), dict[str, int]()
+        inputs = {name: x.clone() for name, x in drawn.items()}
+
+        def note(table: Any, args: tuple) -> None:
+            for name, x in inputs.items():
+                whole = args and (args[0].data_ptr(), args[0].numel()) == (x.data_ptr(), x.numel())
+                if whole and x.equal(drawn[name]):
+                    limits[name] = min(table.num_embeddings, limits.get(name, table.num_embeddings))
+
+        with ExitStack() as hooks:
+            for table in (part for part in self.module.modules() if type(part) is nn.Embedding):
+                hooks.enter_context(table.register_forward_pre_hook(note))
+            self._observe(inputs)
+        return tuple(dataclasses.replace(x, limit=limits.get(x.name)) for x in self.signature.inputs)
+
+    def _find_uses(self) -> Iterator[Use]:
+        sizes = (2, self.time), (3, self.time - 1), (2, self.time)
+        inputs, shorter, others = (self.signature.draw(*size) for size in sizes)
+        changed = {name: torch.stack([x[0], others[name][1]]) for name, x in inputs.items()}
+        calls = [self._observe(given)[0] for given in (inputs, shorter, changed)]
+        if len({tuple(name for name, _ in call) for call in calls}) > 1:
+            raise NotStreamable("forward must call the same Mamba3 layers, whatever its batch and length")
+        for (name, proj), (_, fewer), (_, moved) in zip(*calls, strict=True):
+            if self.whole_calls or self.module.get_submodule(name).starts_fresh:
+                yield Use(name, None)
+                continue
+            earlier = sum(use.name == name for use in self.stateful.values())
+            label = (name or "layer") + (f"#{earlier + 1}" if earlier else "")
+            self.stateful[label] = self._batch_layout(name, proj, fewer, moved)
+            yield self.stateful[label]
+
+    def _batch_layout(self, name: str, proj: Tensor, shorter: Tensor, moved: Tensor) -> Use:
+        """From a layer's input for 2 streams, for 3 of a frame fewer, and for 2 with the second changed."""
         rows, steps = max(len(proj) // 2, 1), max(proj.shape[1] // self.time, 1)
         found = [tuple(proj.shape[:2]), tuple(shorter.shape[:2])]
         if found != [(2 * rows, steps * self.time), (3 * rows, steps * (self.time - 1))]:
@@ -194,17 +172,56 @@ class ModuleAnalysis:
         changed = ((proj - moved).flatten(1).norm(dim=1) > 1e-5 * proj.flatten(1).norm(dim=1)).nonzero()
         fits = (n for n in range(rows, 0, -1) if rows % n == 0 and (changed // n % 2 == 1).all())
         # Where none fits, streams affect one another, and the comparison of outputs will say so.
-        return Use(name, index, rows, next(fits, rows), steps)
+        return Use(name, len(self.stateful), rows, next(fits, rows), steps)
 
-    def _output(self, name: str, x: Tensor, shorter: Tensor | None) -> TensorSpec:
-        shapes = [tuple(x.shape), () if shorter is None else tuple(shorter.shape)]
-        per_token = shapes == [(2, self.time, *x.shape[2:]), (3, self.time - 1, *x.shape[2:])]
-        if not per_token and shapes != [(2, *x.shape[1:]), (3, *x.shape[1:])]:
+    def _output_shapes(self, batch: int, time: int) -> dict[str, tuple[int, ...]]:
+        """Empty if the module refuses this size."""
+        try:
+            outputs = self._observe(self.signature.draw(batch, time), shapes_only=True)[1]
+        except NotStreamable:
+            return {}
+        return {name: tuple(x.shape) for name, x in outputs.items()}
+
+    def _accepts(self, time: int) -> bool:
+        return self._shapes(1, time) == {spec.name: spec.batched(1, time) for spec in self.outputs}
+
+    def _describe_output(self, name: str, x: Tensor) -> TensorSpec:
+        def fits(spec: TensorSpec, sizes: list[tuple[int, int]]) -> bool:
+            return all(self._shapes(*size).get(name) == spec.batched(*size) for size in sizes)
+
+        sizes, per_frame = [(2, self.time), (3, self.time - 1)], describe(name, x, per_token=True)
+        if fits(per_frame, sizes):
+            return per_frame
+        # After a stride, neighbouring lengths give the same shape, so a distant one is needed too.
+        sizes += [(2, self.long_time)] * bool(self._shapes(2, self.long_time))
+        rate = self._rate(name)
+        spec = dataclasses.replace(per_frame, per="call", rate=rate) if rate else describe(name, x, False)
+        if not fits(spec, sizes):
             raise NotStreamable(
                 f"output {name!r} must be (batch, time, ...) or (batch, ...), and for 2 streams of "
-                f"{self.time} frames it is {shapes[0]}: move its axes, or give a result for each frame"
+                f"{self.time} frames it is {tuple(x.shape)}: move its axes, or give a result for each frame"
             )
-        return describe(name, x, per_token)
+        if rate and not self.whole_calls:
+            raise NotStreamable(f"output {name!r} has another length than the input: {WHOLE_SEQUENCE}")
+        return spec
+
+    def _rate(self, name: str) -> Rate | None:
+        """Find the next two lengths at which an output's second axis grows, if it does."""
+
+        def frames(time: int) -> tuple[int, ...]:
+            return self._shapes(2, time).get(name, ())[1:2]
+
+        def next_change(time: int) -> int:
+            return bisect_left(range(2 * self.long_time), True, time, key=lambda t: frames(t) != frames(time))
+
+        if frames(self.time) == frames(self.long_time):
+            return None
+        second = next_change(first := next_change(self.time))
+        if not () < frames(first) < frames(second):
+            return None
+        stride, factor = second - first, frames(second)[0] - frames(first)[0]
+        offset = -first % stride
+        return Rate(stride, offset, factor, frames(first)[0] - (first + offset) // stride * factor)
 
 
 def _private_copy(module: nn.Module) -> nn.Module:
@@ -214,9 +231,7 @@ def _private_copy(module: nn.Module) -> nn.Module:
     try:
         copied = copy.deepcopy(module)
     except Exception as error:
-        raise ValueError(
-            f"the module is checked on a copy, and copy.deepcopy fails on it: {error}"
-        ) from error
+        raise ValueError(f"the module is checked on a copy, and deepcopy gave {summary(error)}") from error
     for part in copied.modules():  # tensors that were never registered as buffers
         loose = {name: x.cpu() for name, x in vars(part).items() if isinstance(x, Tensor)}
         vars(part).update({name: x.float() if x.is_floating_point() else x for name, x in loose.items()})
@@ -225,14 +240,14 @@ def _private_copy(module: nn.Module) -> nn.Module:
 
 def _store(module: nn.Module, dtype: str) -> Tensors:
     """Matrices take `dtype`, and are rounded in the module too. All other floats stay float32."""
-    narrow = next(own for own, name in gpu.DTYPES.items() if name == dtype)
-    kinds = nn.Linear | nn.Embedding
-    matrices = {id(part._parameters.get("weight")) for part in module.modules() if isinstance(part, kinds)}
+    layers = (part for part in module.modules() if isinstance(part, nn.Linear | nn.Embedding))
+    matrices = {id(dict(layer.named_parameters()).get("weight")) for layer in layers}
     weights, seen = {}, set()
     for name, x in module.state_dict(keep_vars=True).items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and id(x) not in seen:
             seen.add(id(x))
-            weights[name] = x.detach().to(narrow if id(x) in matrices else x.dtype, copy=True).contiguous()
+            stored = DTYPES[dtype] if id(x) in matrices else x.dtype
+            weights[name] = x.detach().to(stored, copy=True).contiguous()
             if (weights[name].isinf() != x.isinf()).any():
                 raise ValueError(f"{name} holds a value too large for {dtype}: use bf16 or f32")
             x.data = weights[name].float()

@@ -1,7 +1,7 @@
-"""Naming what stops a module from streaming.
+"""Names the operation that stops a module from streaming.
 
-Three calls are taped: a whole sequence and its two halves. From the results, we walk back through the
-operations whose halves don't add up to the whole. The earliest that we reach is the cause.
+Three calls are recorded: a whole sequence and its two halves. From the outputs, we walk back through the
+operations whose results on the halves differ from that on the whole. The earliest of them is the cause.
 """
 
 from __future__ import annotations
@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from mamba3_model.streaming.analysis import Scan
+from mamba3_model.streaming.explicit_state import Scan
 
 _LAYER = "Mamba3"
 _KINDS = {
@@ -49,7 +48,7 @@ class Tape(TorchFunctionMode):
         self.results: list[Tensor] = []
         self._module, self._paused = module, False
         self._places = [""]
-        self._makers: dict[int, tuple[int, Tensor]] = {}  # by id; the tensor is kept so that it stays its own
+        self._producers: dict[int, tuple[int, Tensor]] = {}  # by id; keeping the tensor reserves its id
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -77,8 +76,8 @@ class Tape(TorchFunctionMode):
 
         return taped
 
-    def makers(self, values: Any) -> list[int]:
-        return [self._makers[id(x)][0] for x in tree_leaves(values) if id(x) in self._makers]
+    def producers(self, values: Any) -> list[int]:
+        return [self._producers[id(x)][0] for x in _tensors(values) if id(x) in self._producers]
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -88,11 +87,17 @@ class Tape(TorchFunctionMode):
         return result
 
     def _note(self, name: str, arguments: Any, result: Any) -> None:
-        if tensors := [x for x in tree_leaves(result) if isinstance(x, Tensor)]:
+        if tensors := _tensors(result):
             self.operations.append(
-                _Operation(name, self._places[-1], self.makers(arguments), tensors[0].clone())
+                _Operation(name, self._places[-1], self.producers(arguments), tensors[0].clone())
             )
-            self._makers |= {id(x): (len(self.operations) - 1, x) for x in tensors}
+            self._producers |= {id(x): (len(self.operations) - 1, x) for x in tensors}
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    if isinstance(tree, tuple | list | dict):
+        return [x for item in (tree.values() if isinstance(tree, dict) else tree) for x in _tensors(item)]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
 def name_cause(bound: float, whole: Tape, first: Tape, second: Tape) -> str:
@@ -101,9 +106,9 @@ def name_cause(bound: float, whole: Tape, first: Tape, second: Tape) -> str:
         return "a forward whose steps depend on the length, as with a loop over time"
 
     def differs(index: int) -> bool:
-        return not _adds_up(bound, *(tape.operations[index].value for tape in (whole, first, second)))
+        return not _halves_match(bound, *(tape.operations[index].value for tape in (whole, first, second)))
 
-    ends = whole.makers(whole.results)
+    ends = whole.producers(whole.results)
     # Sorting can hide a small fault in the last steps, and then any earlier one will do.
     wrong = _reach(operations, ends, differs) or [*filter(differs, _reach(operations, ends, lambda _: True))]
     origin = operations[wrong[0]] if wrong else None
@@ -140,7 +145,7 @@ def _reach(operations: list[_Operation], starts: list[int], admit: Callable[[int
     return found[::-1]
 
 
-def _adds_up(bound: float, whole: Tensor, first: Tensor, second: Tensor) -> bool:
+def _halves_match(bound: float, whole: Tensor, first: Tensor, second: Tensor) -> bool:
     """Values are sorted, since time may lie on any axis, or be folded into another."""
 
     def values(*tensors: Tensor) -> Tensor:

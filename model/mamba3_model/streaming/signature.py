@@ -19,7 +19,7 @@ _RESERVED = ("lengths", "slots", "pools")  # the graphs' own inputs
 
 
 class Signature:
-    """Floats of any width are float32 here. An input whose second axis is not time comes once a call."""
+    """Floats of any width are float32 here. An input whose second axis is not time is per call."""
 
     def __init__(self, module: nn.Module, example_inputs: Any) -> None:
         self._by_name = isinstance(example_inputs, Mapping)
@@ -34,7 +34,7 @@ class Signature:
             raise ValueError("example_inputs needs at least one tensor of shape (batch, time, ...)")
         if len(sizes := {len(x) for x in given.values()}) > 1:
             raise ValueError(f"every example input must start with the same batch axis, not {sorted(sizes)}")
-        self.time = widest.shape[1]
+        self.time, self._generator = widest.shape[1], torch.Generator().manual_seed(0)
         self.dtypes = {name: x.dtype for name, x in given.items()}
         self._examples = {name: _widened(x.detach().cpu()) for name, x in given.items()}
         self.inputs = tuple(
@@ -48,19 +48,19 @@ class Signature:
             raise ValueError("forward returns no tensor")
         return outputs
 
-    def draw(self, batch: int, time: int, generator: torch.Generator) -> Tensors:
+    def draw(self, batch: int, time: int) -> Tensors:
         """Random inputs like the examples: their own frames, shuffled, with the floats jittered.
 
         Integers that never change would hide whatever looks across time, so those are varied too.
         """
-        drawn = {}
+        drawn, generator = {}, self._generator
         for spec in self.inputs:
             size = (batch, time) if spec.per == "token" else (batch,)
             frames = self._examples[spec.name].reshape(-1, *spec.shape)
             x = frames[torch.randint(len(frames), size, generator=generator)]
             if spec.limit and not frames.any():
                 x = torch.randint(min(spec.limit, 4), x.shape, generator=generator)
-            elif x.is_floating_point():  # signs and ranges are kept, for the sake of logs and roots
+            elif x.is_floating_point():  # signs and ranges are kept, so that logs and roots work
                 noise = torch.rand(x.shape, generator=generator)
                 x = x * (1 - noise / 4) if frames.any() else noise
             elif spec.per == "token" and spec.limit != 1 and (frames == frames[0]).all():

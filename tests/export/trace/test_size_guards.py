@@ -1,10 +1,8 @@
-"""What a trace would freeze or mistranslate."""
+"""Decisions on a size, which a trace would freeze, and checks of a size, which it may leave out."""
 
-import itertools
 import math
 import os
 
-import numpy as np
 import pytest
 import torch
 
@@ -24,6 +22,7 @@ FROZEN = {
     "len": ("batch", lambda m, x: m.mixer(x) * (2 if len(x) > 5 else 1)),
     "max of three": ("time", lambda m, x: m.mixer(x) / max(x.shape[1], 300, 2)),
     "split": ("time", lambda m, x: sum(part.sum(1) for part in m.mixer(x).split(300, 1))),
+    "another layer": ("time > 300", lambda m, x: m.mixer(m.mixer(x) if x.shape[1] > 300 else x)),
 }
 
 
@@ -31,7 +30,7 @@ FROZEN = {
 def test_python_that_depends_on_a_size_is_refused(case, tmp_path):
     torch.manual_seed(0)
     condition, function = FROZEN[case]
-    place = rf"test_tracing\.py, line {function.__code__.co_firstlineno}"
+    place = rf"test_size_guards\.py, line {function.__code__.co_firstlineno}"
     with pytest.raises(ExportError, match=rf"batch size or length \(.*{condition}.*, in .*{place}\)"):
         export(Chain(function), tmp_path / "bundle", X, whole_sequence=case != "batch")
     assert os.listdir(tmp_path) == []
@@ -42,6 +41,8 @@ def checked(m, x):
     assert time <= 4096
     if batch > 1000 or width != 8:
         raise ValueError("too large")
+    if time > 2000 and batch > 100:
+        raise ValueError(f"{batch} rows of {time} frames are too many")
     if time == 0 or batch * time < 1:
         return x
     h = m.mixer(x)
@@ -72,17 +73,19 @@ def test_the_guards_of_a_nested_trace_are_let_through(tmp_path):
             zoo.assert_same(runtime.open().feed(inputs), zoo.offline(module, inputs))
 
 
-def test_atan2_on_the_axes(tmp_path):
-    def function(m, x):
-        y, along = x[..., 0], x[..., 1]
-        angles = {"angle": torch.atan2(y, along), "sign": y.arctan2(along.sign())}
-        return {"h": m.mixer(x.clamp(-1, 1)), "phase": torch.complex(along, y).angle(), **angles}
+def caught(m, x):
+    try:
+        assert x.shape[1] < 1000
+    except AssertionError:
+        x = 2 * x
+    return m.mixer(x)
 
-    torch.manual_seed(0)
-    module = Chain(function)
-    pairs = list(itertools.product([0.0, -0.0, 2.0, -0.5, 1e-30, -1e30], repeat=2))
-    inputs = {"x": np.tile(np.float32(pairs), 4)}
-    with Runtime.load(export(module, tmp_path, X, whole_sequence=True), device="cpu") as runtime:
-        got, want = runtime.open().feed(inputs), zoo.offline(module, inputs)
-    for name in ("angle", "sign", "phase"):
-        np.testing.assert_allclose(got[name], want[name], rtol=0, atol=1e-6)
+
+def test_a_check_whose_error_is_caught_is_a_decision(tmp_path):
+    with pytest.raises(ExportError, match="time < 1000"):
+        export(Chain(caught), tmp_path / "bundle", X, whole_sequence=True)
+
+
+def test_a_check_needs_no_source_file(tmp_path):
+    exec("def function(m, x):\n assert x.shape[1] < 1000\n return m.mixer(x)", scope := {})
+    export(Chain(scope["function"]), tmp_path, X, whole_sequence=True)

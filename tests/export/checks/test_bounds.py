@@ -18,7 +18,7 @@ from mamba3_model import Mamba3Config, Mamba3LM
 from mamba3_runtime.backends.pytorch import language
 from mamba3_runtime.bundle.manifest import EXPECTED, read_manifest, write_manifest
 from tests.bundles import golden_bundle
-from tests.export.test_verify import command
+from tests.export.checks.test_verification import command
 
 
 @given(st.sampled_from(["f32", "f16", "bf16"]), st.floats(0), st.floats(0))

@@ -1,0 +1,100 @@
+"""ONNX translations of PyTorch operators: our scan, and those that the exporter gets wrong or slow."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from onnx.defs import OpSchema
+from onnxscript import opset18, values
+from torch.overrides import TorchFunctionMode
+
+from mamba3_plugins.scan.shape import LayerShape
+
+op: Any = opset18  # its annotations describe run-time tensors, not the symbolic ones of a trace
+OPSET = 18
+DOMAIN, LAYER = "mamba3", "Layer"  # the node that stands for one scan until a graph's lowering replaces it
+
+
+def _scan(proj: Any, params: Any, state: Any, lengths: Any, cu_seqlens: None, _: bool, *settings: Any) -> Any:
+    """onnxscript makes a node only from a schema, of which it reads just the names."""
+    shape = LayerShape(*settings)
+    names = ("proj", "lengths", *shape.state, *shape.parameters), ("out", *shape.state)
+    inputs, outputs = ([OpSchema.FormalParameter(name, "tensor(float)") for name in own] for own in names)
+    attributes = [OpSchema.Attribute("shape", OpSchema.AttrType.STRING)]
+    schema = OpSchema(LAYER, DOMAIN, 1, inputs=inputs, outputs=outputs, attributes=attributes)
+    layer = values.Op(values.Opset(DOMAIN, 1), LAYER, schema)
+    return layer(proj, lengths, *state, *params, shape=json.dumps(dataclasses.asdict(shape)))
+
+
+def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
+    """A Gemm reads the weight as it is stored. The default translation transposes it first."""
+    rows, columns = weight.shape
+    y = op.Gemm(op.Reshape(x, op.Constant(value_ints=[-1, columns])), weight, bias, transB=1)
+    return op.Reshape(y, op.Concat(op.Shape(x, end=-1), op.Constant(value_ints=[rows]), axis=0), allowzero=1)
+
+
+def _rms_norm(x: Any, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Any:
+    """In the form that ONNX Runtime and TensorRT fuse."""
+    axes = op.Constant(value_ints=list(range(-len(normalized_shape), 0)))
+    mean = op.ReduceMean(op.Pow(x, op.Constant(value_float=2.0)), axes)
+    floor = op.Constant(value_float=torch.finfo(torch.float32).eps if eps is None else eps)
+    y = op.Div(x, op.Sqrt(op.Add(mean, floor)))
+    return y if weight is None else op.Mul(y, weight)
+
+
+def _atan2(y: Any, x: Any) -> Any:
+    """The default translation is off by pi or 2 pi where either is zero, and turns NaN into zero."""
+    zero, one, pi = (op.Cast(op.Constant(value_float=c), to=y.dtype) for c in (0.0, 1.0, math.pi))
+
+    def negative(value: Any) -> Any:  # true of -0 too, whose reciprocal is -infinity
+        return op.Or(op.Less(value, zero), op.Less(op.Div(one, value), zero))
+
+    rise, run = op.Abs(y), op.Abs(x)
+    angle = op.Atan(op.Where(op.Equal(rise, run), op.Sign(rise), op.Div(rise, run)))  # no 0/0 or inf/inf
+    angle = op.Where(negative(x), op.Sub(pi, angle), angle)
+    return op.Where(negative(y), op.Neg(angle), angle)
+
+
+def _angle(input: Any) -> Any:
+    """A complex angle's translation has atan2's fault, and the table takes none for complex inputs."""
+    return torch.atan2(*torch.view_as_real(input).unbind(-1)[::-1]) if input.is_complex() else input.angle()
+
+
+def _adaptive_avg_pool(input: Any, output_size: Any, axes: int) -> Any:
+    """As products with averaging matrices. The default freezes the windows of the traced length."""
+    sizes = output_size if isinstance(output_size, Sequence) else [output_size] * axes
+    for axis, count in enumerate(sizes, -axes):
+        if count is not None:
+            length = input.shape[axis]
+            at, edge = torch.arange(length)[:, None] * count, torch.arange(count) * length
+            windows = ((at + count > edge) & (at < edge + length)).to(input.dtype)
+            input = (input.movedim(axis, -1) @ (windows / windows.sum(0))).movedim(-1, axis)
+    return input
+
+
+class Rewrites(TorchFunctionMode):
+    """Replaces functions before they are traced, where a translation would come too late."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return _REWRITES.get(func, func)(*args, **kwargs or {})
+
+
+_REWRITES: dict[Any, Any] = {
+    torch.angle: _angle,
+    torch.Tensor.angle: _angle,
+    F.adaptive_avg_pool1d: partial(_adaptive_avg_pool, axes=1),
+    F.adaptive_avg_pool2d: partial(_adaptive_avg_pool, axes=2),
+}
+TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.mamba3.scan.default: _scan,
+    torch.ops.aten.atan2.default: _atan2,
+    torch.ops.aten.linear.default: _linear,
+    torch.ops.aten.rms_norm.default: _rms_norm,
+}

@@ -1,0 +1,118 @@
+"""A module gives its own result, or an error, at lengths and batch sizes other than those it was traced at."""
+
+import functools
+import os
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from mamba3_export import ExportError, export, verify
+from mamba3_export.trace import translations
+from mamba3_model.streaming.analysis import ModuleAnalysis
+from mamba3_runtime import Runtime
+from tests.bundles import _root
+from tests.modules import zoo
+from tests.modules.zoo import Chain, over_time
+from tests.support import ROOT, error
+
+X = torch.zeros(1, 6, 8)
+
+
+def resampled():
+    def function(m, x):
+        h = m.mixer(over_time(m.down, x))
+        return {
+            "halved": h,
+            "tripled": over_time(m.up, h),
+            "bins": F.adaptive_avg_pool1d(h.mT, 4),
+            "grid": F.adaptive_avg_pool2d(h[:, None], (3, 5)),
+        }
+
+    torch.manual_seed(0)
+    return Chain(
+        function, down=nn.Conv1d(8, 32, 2, stride=2), mixer=zoo.layer(32), up=nn.ConvTranspose1d(32, 2, 7, 3)
+    )
+
+
+@functools.cache
+def bundle():
+    return export(resampled(), _root() / "resampled", X, whole_sequence=True)
+
+
+@pytest.mark.parametrize("way", ["bundle", "cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_outputs_at_another_rate(way):
+    module = resampled()
+    if way == "bundle":
+        runtime = Runtime.load(bundle(), device="cpu")
+        assert {verdict.status for verdict in verify(bundle())} == {"passed", "skipped"}
+    else:
+        runtime = Runtime.from_module(resampled().to(way), X, whole_sequence=True)
+    with runtime:
+        calls = {runtime.open(): zoo.sequence(module, time) for time in (2, 3, 3, 9, 75, 100, 301)}
+        for last_only in (False, True):
+            results = runtime.feed(calls, last_only=last_only)
+            for stream, inputs in calls.items():
+                for name, want in zoo.offline(module, inputs).items():
+                    assert results[stream][name].shape == want.shape
+                    assert error(results[stream][name], want) < 1e-4
+        first = next(iter(calls))
+        assert results[first]["halved"].shape == (1, 32)
+        with pytest.raises(ValueError, match="at least 2 frames"):
+            first.feed(zoo.sequence(module, 1))
+
+
+@settings(max_examples=12, deadline=None)
+@given(st.integers(1, 9), st.integers(1, 90), st.integers(1, 4), st.integers(1, 2000))
+def test_the_rate_of_any_convolutions_is_found(kernel, stride, factor, time):
+    down, up = nn.Conv1d(8, 8, kernel, stride), nn.ConvTranspose1d(8, 8, 3, factor)
+    module = Chain(lambda m, x: over_time(m.up, m.mixer(over_time(m.down, x))), down=down, up=up)
+    analysis, time = ModuleAnalysis(module, X, None, True), max(time, kernel)
+    assert analysis.min_frames == kernel
+    assert analysis.outputs[0].batched(1, time) == up(down(torch.zeros(1, 8, time))).mT.shape
+
+
+def test_a_call_shorter_than_a_fixed_output_is_refused():
+    with Runtime.from_module(Chain(lambda m, x: m.mixer(x)[:, -20:]), X, whole_sequence=True) as runtime:
+        assert runtime.open().feed(np.ones((20, 8))).shape == (20, 8)
+        with pytest.raises(ValueError, match="at least 20 frames"):
+            runtime.open().feed(np.ones((1, 8)))
+
+
+@pytest.mark.parametrize(
+    ("function", "whole", "message"),
+    [
+        (lambda m, x: F.avg_pool1d(m.mixer(x).mT, 2), True, r"must be \(batch, time, \.\.\.\)"),
+        (lambda m, x: m.mixer(x)[:, 1::2], False, "another length than the input: pass whole_sequence"),
+    ],
+)
+def test_other_lengths_that_cannot_be_described_or_streamed(function, whole, message):
+    with pytest.raises(ValueError, match=message):
+        Runtime.from_module(Chain(function), X, whole_sequence=whole)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda m, x: m.mixer(x).squeeze(1).softmax(1).reshape(x.shape),
+        lambda m, x: F.adaptive_avg_pool1d(m.mixer(x).mT, 4),
+    ],
+    ids=["size 1", "frozen windows"],
+)
+def test_a_graph_that_is_wrong_at_another_size_is_refused(function, tmp_path, monkeypatch):
+    monkeypatch.setattr(translations, "_REWRITES", {})
+    with pytest.raises(ExportError, match=r"model\.onnx.* at \(batch, time\) = \(\d+, \d+\)"):
+        export(Chain(function), tmp_path / "bundle", X, whole_sequence=True)
+    assert os.listdir(tmp_path) == []
+
+
+def test_a_released_bundle_that_recorded_one_length_gives_an_error_at_others():
+    with Runtime.load(ROOT / "tests/data/format-v1/strided-bundle", device="cpu") as runtime:
+        assert runtime.open().feed(np.ones((75, 8))).shape == (37, 8)
+        for time in (2, 3, 40):
+            with pytest.raises((ValueError, RuntimeError), match="export"):
+                runtime.open().feed(np.ones((time, 8)))
