@@ -1,4 +1,4 @@
-"""A module gives its own result, or an error, at lengths and batch sizes other than those it was traced at."""
+"""A module gives its own result, or an error, at lengths and batch sizes that it was not traced at."""
 
 import functools
 import os

@@ -59,9 +59,9 @@ class SizeGuards:
                 with env.suppress_guards():
                     if not self._only_raises(forward, place):
                         raise Untraceable(
-                            f"as traced, {asker} depends on the value of the batch size or length ({_text(condition)}, "
-                            f"in {place}), and a graph would keep one outcome for all sizes. Write it with "
-                            "other tensor operations or torch.cond, or remove it"
+                            f"as traced, {asker} depends on the value of the batch size or length "
+                            f"({_text(condition)}, in {place}), and a graph would keep one outcome for all "
+                            "sizes. Write it with other tensor operations or torch.cond, or remove it"
                         )
 
     def _watch(self, node: Any, *args: Any, **kwargs: Any) -> Any:
@@ -85,18 +85,19 @@ class SizeGuards:
     def _only_raises(self, forward: Callable[[], Tensors], place: str) -> bool:
         """Whether a line is a check such as an `assert`: with its conditions inverted, it raises at once."""
         self._inverted = inverted = set()
+        file = place.rpartition(", line")[0]
         while True:
-            self._decisions, raised_in = [], ""
+            self._decisions, raised_in = [], None
             try:
                 forward()
             except Exception as error:
                 raised_in = [*traceback.walk_tb(error.__traceback__)][-1][0].f_code.co_filename
-            conditions = [guard for guard in self._decisions if not isinstance(guard.expression, sympy.Expr)]
-            last = next((guard for guard in reversed(conditions) if guard.place == place), None)
-            if last in inverted and last == conditions[-1] and place.startswith(f"{raised_in}, line"):
-                return True
+            asked = [
+                g for g in self._decisions if not isinstance(g.expression, sympy.Expr) and file in g.place
+            ]
+            last = next((guard for guard in reversed(asked) if guard.place == place), None)
             if last is None or last in inverted:
-                return False
+                return last is not None and last == asked[-1] and raised_in == file
             inverted.add(last)
 
 

@@ -76,7 +76,8 @@ class _Traced(nn.Module):
 
     def forward(self, inputs: Tensors) -> Tensors:
         with Rewrites():
-            return self._guards.run(lambda: self._run(inputs, _operator), inputs)
+            results = self._guards.run(lambda: self._run(inputs, _operator), inputs)
+        return {name: x.clone() for name, x in results.items()}  # two names may share one tensor
 
 
 def _operator(use: Use, layer: Mamba3, proj: Tensor, state: Any, lengths: Any) -> tuple[Tensor, Any]:

@@ -100,9 +100,8 @@ class ModuleAnalysis:
             ) from error
 
     def _forward(self, inputs: Tensors) -> Tensors:
-        """On copies, since forward may write to an input, or return one tensor under two names."""
-        outputs = self.signature.call(self.module, {x.name: inputs[x.name].clone() for x in self.inputs})
-        return {name: x.clone() for name, x in outputs.items()}
+        own = {spec.name: inputs[spec.name].clone() for spec in self.inputs}  # forward may write to them
+        return self.signature.call(self.module, own)
 
     def _observe(self, inputs: Tensors, shapes_only: bool = False) -> tuple[_Projections, Tensors]:
         names, projections = {layer: name for name, layer in self.module.named_modules()}, []

@@ -38,7 +38,7 @@ def waveform(m, x, **options):
 
 
 CAUSES = {
-    r"torch\.istft depends on .* length": lambda m, x: waveform(m, x, hop_length=2, length=x.shape[1]),
+    r"torch\S*\.istft depends on .* length": lambda m, x: waveform(m, x, hop_length=2, length=x.shape[1]),
     r"max_pool1d depends on .* length": lambda m, x: F.max_pool1d(m.mixer(x).mT, 2).mT,
     r"can't export .*aten\.kthvalue": lambda m, x: m.mixer(x).kthvalue(2).values,
     r"can't export .*data-dependent": lambda m, x: m.mixer(x if x.sum() < 1e9 else -x),
