@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import inspect
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -27,6 +27,10 @@ class Untraceable(BaseException):
     """Ends the export. After an Exception, the exporter would try other tracers, which we can't watch."""
 
 
+class TraceAgain(BaseException):
+    """All decisions were only checks, but the errors that showed it have spoilt this trace."""
+
+
 class _Guard(NamedTuple):
     expression: Any  # in terms of the symbols `batch` and `time`
     place: str  # the file and line of the model's code
@@ -39,12 +43,12 @@ class SizeGuards:
     def __init__(self, axes: dict[str, list[str]]) -> None:
         self.boundaries: set[int] = set()  # lengths just past the constants in operators' own conditions
         self._axes = axes
-        self._symbols: dict[Any, Any] = {}  # the tracer has a symbol for each axis of each input
-        self._decisions: list[_Guard] = []
-        self._inverted: Container[_Guard] = ()
+        self._checks: set[str] = set()  # the places that have been found only to raise
 
     def run(self, forward: Callable[[], Tensors], inputs: dict[str, Any]) -> Tensors:
         """Call `forward`, and raise Untraceable if its trace holds for only some sizes of `inputs`."""
+        self._decisions, self._inverted = list[_Guard](), set[_Guard]()
+        self._symbols = {}  # the tracer has a symbol for each axis of each input
         for name, x in inputs.items():
             for axis, size in zip(self._axes[name], x.shape, strict=False):
                 axis, _, rows = axis.partition("_x")
@@ -55,14 +59,17 @@ class SizeGuards:
         try:
             return forward()
         finally:  # also after an error, of which a frozen size is the likelier cause
-            for condition, place, asker in dict.fromkeys(self._decisions):
-                with env.suppress_guards():
-                    if not self._only_raises(forward, place):
-                        raise Untraceable(
-                            f"as traced, {asker} depends on the value of the batch size or length "
-                            f"({_text(condition)}, in {place}), and a graph would keep one outcome for all "
-                            "sizes. Write it with other tensor operations or torch.cond, or remove it"
-                        )
+            new = {guard.place: guard for guard in self._decisions[::-1] if guard.place not in self._checks}
+            for condition, place, asker in reversed(new.values()):
+                if not self._only_raises(forward, place):
+                    raise Untraceable(
+                        f"as traced, {asker} depends on the value of the batch size or length "
+                        f"({_text(condition)}, in {place}), and a graph would keep one outcome for all "
+                        "sizes. Write it with other tensor operations or torch.cond, or remove it"
+                    )
+            if new:
+                self._checks.update(new)
+                raise TraceAgain
 
     def _watch(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         expression = node.expr.xreplace(self._symbols)
@@ -84,7 +91,7 @@ class SizeGuards:
 
     def _only_raises(self, forward: Callable[[], Tensors], place: str) -> bool:
         """Whether a line is a check such as an `assert`: with its conditions inverted, it raises at once."""
-        self._inverted = inverted = set()
+        self._inverted = inverted = set[_Guard]()
         file = place.rpartition(", line")[0]
         while True:
             self._decisions, raised_in = [], None

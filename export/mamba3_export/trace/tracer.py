@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 
 from mamba3_export import ExportError
 from mamba3_export.trace.exportable import Exportable
-from mamba3_export.trace.size_guards import SizeGuards, Untraceable
+from mamba3_export.trace.size_guards import SizeGuards, TraceAgain, Untraceable
 from mamba3_export.trace.translations import OPSET, TRANSLATIONS, Rewrites
 from mamba3_model import Mamba3
 from mamba3_model.ops.onnx_export import has_translation
@@ -36,21 +37,21 @@ def trace(source: Exportable) -> ir.Model:
     outputs = [spec.name for spec in source.manifest.outputs] + [f"next_{name}" for name in source.run.state]
     dynamic = {name: dict.fromkeys(range(len(axes[name])), torch.export.Dim.DYNAMIC) for name in inputs}
     guards = SizeGuards(axes)
+    export = partial(
+        torch.onnx.export,
+        _Traced(source, guards).eval(),
+        kwargs={"inputs": inputs},
+        dynamic_shapes={"inputs": dynamic},
+        input_names=[_END + name for name in inputs],
+        output_names=[_END + name for name in outputs],
+        custom_translation_table=TRANSLATIONS,
+        opset_version=OPSET,
+    )
+    program: Any = None
     try:
-        with _exporting():
-            program: Any = torch.onnx.export(
-                _Traced(source, guards).eval(),
-                (),
-                kwargs={"inputs": inputs},
-                dynamic_shapes={"inputs": dynamic},
-                input_names=[_END + name for name in inputs],
-                output_names=[_END + name for name in outputs],
-                custom_translation_table=TRANSLATIONS,
-                opset_version=OPSET,
-                dynamo=True,
-                optimize=False,
-                verbose=False,
-            )
+        while program is None:
+            with _exporting(), suppress(TraceAgain):
+                program = export(dynamo=True, optimize=False, verbose=False)
     except Untraceable as error:
         raise ExportError(f"no bundle was written: {error}") from error.__context__
     except torch.onnx.OnnxExporterError as error:
