@@ -72,21 +72,22 @@ class SizeGuards:
                 raise TraceAgain
 
     def _watch(self, node: Any, *args: Any, **kwargs: Any) -> Any:
-        expression = node.expr.xreplace(self._symbols)
+        symbols = node.expr.free_symbols
         # A condition with any other symbol depends on data, which PyTorch itself refuses.
-        if expression.free_symbols and node.expr.free_symbols <= self._symbols.keys():
+        if symbols and symbols <= self._symbols.keys():
             frame, called = _caller()
             # An operator that needs a size as a number, or splits by it, is frozen like Python code.
-            frozen = not node.is_bool() and (expression.is_Symbol or "split" in called)
-            if frame and (frozen or called[-1] in _CONVERSIONS):
+            frozen = not node.is_bool() and (node.expr.is_Symbol or "split" in called)
+            if not frame or not (frozen or called[-1] in _CONVERSIONS):
+                if all(str(self._symbols[symbol]) == "time" for symbol in symbols):
+                    constants = (abs(int(n)) for n in node.expr.atoms(sympy.Integer))
+                    self.boundaries |= {n + 1 for n in constants if n < _LONGEST_TRIAL}
+            elif (expression := node.expr.xreplace(self._symbols)).free_symbols:
                 place = f"{frame.f_code.co_filename}, line {frame.f_lineno}"
                 asker = next((name for name in called[::-1] if name.startswith("torch.")), "forward")
                 self._decisions.append(guard := _Guard(expression, place, asker))
                 if guard in self._inverted:
                     return not self._evaluate(node, *args, **kwargs)
-            elif {symbol.name for symbol in expression.free_symbols} == {"time"}:
-                constants = (abs(int(n)) for n in expression.atoms(sympy.Integer))
-                self.boundaries |= {n + 1 for n in constants if n < _LONGEST_TRIAL}
         return self._evaluate(node, *args, **kwargs)
 
     def _only_raises(self, forward: Callable[[], Tensors], place: str) -> bool:
