@@ -254,7 +254,7 @@ class Worker:
         samplers: dict[Any, Any] = {
             job.state.stream: job.sampler for job in jobs if job.size == job.remaining
         }
-        return self._runtime.sample(inputs, samplers, on_launch=self._on_launch)
+        return self._runtime.sample(inputs, samplers, on_launch=self._wake_readers)
 
     def _pause(self, job: GenerationJob) -> None:
         job.paused = True
@@ -301,10 +301,6 @@ class Worker:
         job.end(error)
         if type(job) is GenerationJob:
             self._to_wake.append(job)
-
-    def _on_launch(self) -> None:
-        if threading.current_thread() is self.thread:
-            self._wake_readers()
 
     def _wake_readers(self) -> None:
         """On a GPU this follows the next launch, or readers would hold the GIL while the GPU is idle."""

@@ -40,6 +40,9 @@ class Client:
 
     def leave(self, body, whole):
         with socket.create_connection(("127.0.0.1", self.server.port)) as connection:
+            # Once the connection is accepted, the retry can't always overtake this request on a busy machine.
+            connection.sendall(b"HEAD /health HTTP/1.1\r\nHost: a\r\n\r\n")
+            connection.recv(4096)
             head = f"POST {INFER} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
             connection.sendall(head.encode() + (body if whole else body[:-5]))
             time.sleep(self.rng.random() * 0.02 * whole)
