@@ -31,7 +31,7 @@ Advance = Callable[[Use, Mamba3, Tensor, Tensor | None], Tensor]
 
 
 @contextmanager
-def threaded(
+def carrying_state(
     module: nn.Module, uses: Sequence[Use], lengths: Tensor, time: int, advance: Advance
 ) -> Iterator[None]:
     """Hand each scan of one call of `module` to `advance`. `lengths` are the streams', in frames."""

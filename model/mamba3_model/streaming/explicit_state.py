@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mamba3_model import Mamba3
 from mamba3_model.ops.reference import scan_chunked
-from mamba3_model.streaming.carried_state import Use, threaded
+from mamba3_model.streaming.carried_state import Use, carrying_state
 from mamba3_model.streaming.signature import Tensors
 
 # Runs one layer call: (use, layer, proj, state or None, lengths or None) -> (output, next state).
@@ -47,7 +47,7 @@ class ExplicitState:
             after.update({f"next_{name}": state[index] for index, name in enumerate(names)})
             return out
 
-        with threaded(self.module, self.uses, inputs["lengths"], inputs[self._timed].shape[1], advance):
+        with carrying_state(self.module, self.uses, inputs["lengths"], inputs[self._timed].shape[1], advance):
             return self._forward(inputs) | after
 
     def zeros(self, batch: int) -> Tensors:

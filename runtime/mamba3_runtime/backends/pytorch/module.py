@@ -19,7 +19,7 @@ from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
 from mamba3_model.streaming.analysis import ModuleAnalysis, own_dtype
-from mamba3_model.streaming.carried_state import advance_in_pool, threaded
+from mamba3_model.streaming.carried_state import advance_in_pool, carrying_state
 from mamba3_model.streaming.equivalence import analyze
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime.backends.base import Batch
@@ -180,7 +180,7 @@ class _ModuleBackend(_LiveBackend):
             inputs = {
                 name: given[name].to(dtype, copy=True) for name, dtype in self._signature.dtypes.items()
             }
-            with threaded(self._module, self._uses, given["lengths"], time, advance):
+            with carrying_state(self._module, self._uses, given["lengths"], time, advance):
                 outputs = self._signature.call(self._module, inputs)
             for spec in self.manifest.outputs:
                 x, wanted = outputs[spec.name], spec.batched(rows, time)
