@@ -188,7 +188,9 @@ def _restore(trainer: Trainer, folder: Path, recipe: dict[str, Any]) -> tuple[in
     state = saving.read_run(folder)
     consumed, losses, saved = (state.pop(key) for key in ("consumed", "held_out", "recipe"))
     if state.pop("format_version") == 1:
-        warnings.warn(f"the run in {folder} has no checksum yet, so damage would go unnoticed", stacklevel=3)
+        warnings.warn(
+            f"the run in {folder} has no checksum yet, so some damage would go unnoticed", stacklevel=3
+        )
         saved = recipe | saved
     if (made := int(state.get("updates", 0))) > recipe["steps"]:
         raise ValueError(f"the run in {folder} has made {made} updates already; give at least as many steps")

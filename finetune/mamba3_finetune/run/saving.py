@@ -17,10 +17,12 @@ from torch import Tensor
 
 from mamba3_files import atomic_file
 from mamba3_files.signals import held_signals
-from mamba3_model.checkpoint.files import write_tensors
+from mamba3_model.checkpoint import adapters
+from mamba3_model.checkpoint.files import WEIGHTS, read_tensors, write_tensors
 
 FORMAT_VERSION = 2  # version 1 has no checksum, and fewer keys in its recipe
 STATE, LOGS, _STAGING = "training_state.safetensors", "logs", ".saving"
+_ZEROS = 8  # consecutive zeros that chance does not explain
 
 
 def checksum(tensors: Iterable[Tensor], header: str = "") -> str:
@@ -117,7 +119,12 @@ def read_run(folder: Path) -> dict[str, Any]:
         with safe_open(path, "pt") as file:
             metadata, tensors = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         version = (record := json.loads(metadata["run"]))["format_version"]
-        if version == FORMAT_VERSION and metadata["checksum"] != _state_checksum(metadata["run"], tensors):
+        if version == 1 and "checksum" not in metadata:
+            if "model" in record["recipe"]:  # a run of the command, whose betas we know
+                _check_moments(tensors)
+        elif version in (1, FORMAT_VERSION) and metadata["checksum"] != _state_checksum(
+            metadata["run"], tensors
+        ):
             raise ValueError("its checksum does not match")
     except (SafetensorError, ValueError, KeyError, TypeError) as error:
         raise ValueError(
@@ -125,4 +132,32 @@ def read_run(folder: Path) -> dict[str, Any]:
         ) from None
     if version not in (1, FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}, not {FORMAT_VERSION}; upgrade mamba3-runtime")
+    if version == 1:
+        _check_result(folder, tensors)
     return record | tensors
+
+
+def _check_moments(state: Mapping[str, Tensor]) -> None:
+    """Without a checksum: look for values that AdamW cannot have left, such as a block that was zeroed."""
+    for name in (key.removeprefix("weight/") for key in state if key.startswith("weight/")):
+        parts = {kind: state[f"{kind}/{name}"].flatten() for kind in ("weight", "mean", "variance")}
+        # Well above where one moment underflows before the other, in a weight that is no longer used.
+        moving = (parts["mean"].abs() > 1e-12) | (parts["variance"] > 1e-16)
+        for kind, values in parts.items():
+            lost = (values == 0) & moving
+            in_a_row = lost.any() and lost.unfold(0, min(len(lost), _ZEROS), 1).all(1).any()
+            if in_a_row or not values.isfinite().all() or (kind == "variance" and (values < 0).any()):
+                raise ValueError(f"{kind}/{name} holds values that training cannot have left")
+
+
+def _check_result(folder: Path, state: Mapping[str, Tensor]) -> None:
+    """Without a checksum: the result that was saved with a state is a second copy of its weights."""
+    for path in (folder / name for name in (WEIGHTS[0], adapters.WEIGHTS[0])):
+        for name, saved in read_tensors(path).items() if path.exists() else ():
+            weight = state.get(f"weight/{name.removeprefix(adapters.PREFIX)}")
+            if weight is not None and not torch.equal(weight.to(saved.dtype), saved):
+                raise ValueError(
+                    f"{folder / STATE} disagrees with {path} in {name}, so one of them is damaged, or the "
+                    "run was killed while saving. Start a new run from the result or, to resume all the "
+                    f"same, move {path.name} out of the folder"
+                )

@@ -75,3 +75,12 @@ def test_any_flipped_bit_is_noticed(folder, place, bit):
     (folder / saving.STATE).write_bytes(data)
     with pytest.raises(ValueError, match=r"is damaged|upgrade"):
         saving.read_run(folder)
+
+
+def test_a_state_cannot_pass_for_one_without_a_checksum(folder):
+    data = (folder / "run" / saving.STATE).read_bytes()
+    (folder / saving.STATE).write_bytes(
+        data.replace(b'{\\"format_version\\": 2', b'{\\"format_version\\": 1')
+    )
+    with pytest.raises(ValueError, match="is damaged"):
+        saving.read_run(folder)
