@@ -3,7 +3,7 @@
 from mamba3_finetune.data.batches import Batch
 from mamba3_finetune.language.commands import evaluate, finetune
 from mamba3_finetune.language.loss import NextTokenLoss
-from mamba3_finetune.lora import add_lora, merge_lora, save_adapter
+from mamba3_finetune.lora import add_lora, load_lora, merge_lora, save_adapter
 from mamba3_finetune.optim.adamw import Schedule
 from mamba3_finetune.optim.clipping import GradientClipper, Region, dt_region
 from mamba3_finetune.optim.scaler import LossScaler
@@ -24,6 +24,7 @@ __all__ = [
     "evaluate",
     "finetune",
     "fit",
+    "load_lora",
     "merge_adapter",
     "merge_lora",
     "save_adapter",

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -68,6 +70,24 @@ def add_lora(
             module.set_submodule(name, LoraLinear(layer, rank, alpha))
 
 
+@torch.no_grad()
+def load_lora(module: nn.Module, source: str | os.PathLike[str]) -> None:
+    """`add_lora` with a saved adapter's layers, ranks and values, to train it further.
+
+    It is checked, and its tokenizer taken, as by `merge_adapter`.
+    """
+    if _adapted(module):
+        raise ValueError("the module has an adapter already; call merge_lora first")
+    layers = adapters.read_adapter(module, source)
+    adapters.adopt_tokenizer(module, source)
+    module.requires_grad_(False)
+    for name, (a, b, alpha) in layers.items():
+        layer = LoraLinear(cast(nn.Linear, module.get_submodule(name)), len(a), alpha)
+        layer.lora_A.weight.copy_(a)
+        layer.lora_B.weight.copy_(b)
+        module.set_submodule(name, layer)
+
+
 def merge_lora(module: nn.Module) -> None:
     """Fold the adapter that `add_lora` made into the weights, leaving plain layers that can be exported."""
     for name, layer in _adapted(module).items():
@@ -100,6 +120,10 @@ def save_adapter(module: nn.Module, folder: str | os.PathLike[str], *, base: str
         "inference_mode": True,
         "task_type": None,
     }
+    for option, key in (("rank_pattern", "rank"), ("alpha_pattern", "alpha")):  # a loaded adapter may vary
+        values = {re.escape(name): getattr(layer, key) for name, layer in layers.items()}
+        if len(set(values.values())) > 1:
+            config[option] = {f"^{name}": value for name, value in values.items()}
     tensors = {
         f"{adapters.PREFIX}{name}.{half}.weight": getattr(layer, half).weight.detach()
         for name, layer in layers.items()

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from mamba3_finetune import add_lora, evaluate, finetune, merge_adapter, merge_lora, save_adapter
+from mamba3_finetune import add_lora, evaluate, finetune, load_lora, merge_adapter, merge_lora, save_adapter
 from mamba3_finetune.lora import TARGETS
 from mamba3_model import Mamba3LM
 from mamba3_runtime import Runtime, load_tokenizer
@@ -223,3 +223,19 @@ def test_the_advice_on_an_embedding_adapter_keeps_a_tied_models_logits(tmp_path,
     small_model().save_pretrained("checkpoint")
     exec(re.search(r"```py\n(.*?)```", (ROOT / "docs" / "finetune.md").read_text(), re.S)[1], {})
     assert error(logits(Mamba3LM.from_pretrained("merged")), logits(theirs)) < 1e-5
+
+
+def test_a_loaded_adapter_computes_and_saves_what_peft_trained(tmp_path):
+    peft = pytest.importorskip("peft")
+    options = {"rank_pattern": {"fc1": 5}, "alpha_pattern": {"1.mixer.in_proj": 7}, "use_rslora": True}
+    config = peft.LoraConfig(r=2, target_modules=["in_proj", "fc1"], init_lora_weights=False, **options)
+    (theirs := peft.get_peft_model(small_model(), config)).save_pretrained(tmp_path / "theirs")
+    load_lora(model := small_model(), tmp_path / "theirs")
+    assert all(p.requires_grad == (".lora_" in name) for name, p in model.named_parameters())
+    save_adapter(model, tmp_path / "ours")
+    for again in (
+        model,
+        merged(tmp_path / "ours"),
+        peft.PeftModel.from_pretrained(small_model(), tmp_path / "ours"),
+    ):
+        assert error(logits(again), logits(theirs)) < 1e-5

@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
@@ -54,6 +54,14 @@ _UNDERSTOOD = (
 )
 
 
+class LowRank(NamedTuple):
+    """What an adapter adds to one layer's weight: `alpha / rank * b @ a`."""
+
+    a: Tensor  # (rank, inputs)
+    b: Tensor  # (outputs, rank)
+    alpha: float  # for rsLoRA, the config's times the root of the rank
+
+
 def metadata(module: nn.Module) -> dict[str, str]:
     """What an adapter records of the module that it was trained on."""
     base = {name: _sample(p) for name, p in module.named_parameters() if not _TENSOR.fullmatch(name)}
@@ -81,22 +89,28 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
     Warns if the adapter records other base weights. Raises OSError if it cannot be read, and ValueError if
     it is damaged, does not fit the module or is a variant that we do not merge.
     """
+    layers = read_adapter(module, source)
+    adopt_tokenizer(module, source)
+    for name, (a, b, alpha) in layers.items():
+        add_low_rank(module.get_parameter(f"{name}.weight"), a, b, alpha / len(a))
+
+
+def read_adapter(module: nn.Module, source: str | os.PathLike[str]) -> dict[str, LowRank]:
+    """An adapter's layers by name, checked against `module` as `merge_adapter` says. Changes nothing."""
     find = open_source(source)
     if (path := find(CONFIG)) is None:
         raise FileNotFoundError(f"{source} has no {CONFIG}, so it is not an adapter")
     config = _read_config(path, module)
     if (path := next(filter(None, map(find, WEIGHTS)), None)) is None:
         raise FileNotFoundError(f"{source} has no weights: expected {' or '.join(WEIGHTS)}")
-    tensors, record = read_tensors(path), dict[str, str]()
-    if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            record = file.metadata() or {}
+    tensors, record = read_tensors(path), _read_record(find)
     try:
         _check_stamp(record, module)
         pairs = _pairs(tensors, module)
         ranks = _layer_values(config, list(pairs), "r", "rank_pattern")
         alphas = _layer_values(config, list(pairs), "lora_alpha", "alpha_pattern")
-        weights = {name: _adapted_weight(module, name, pair, ranks[name]) for name, pair in pairs.items()}
+        for name, pair in pairs.items():
+            _check_layer(module, name, pair, ranks[name])
         changed = _changed_weight(record, module)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -104,22 +118,30 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
         warnings.warn(
             f"{source} was trained on other base weights: {changed} differs. Unless you mean to stack or "
             "transfer it, give the model that it was made for",
-            stacklevel=3,
+            stacklevel=4,
         )
-    if isinstance(module, Mamba3LM):
-        _adopt_tokenizer(module, find, record)
-    for name, weight in weights.items():
-        divisor = math.sqrt(ranks[name]) if config.get("use_rslora") else ranks[name]
-        add_low_rank(weight, pairs[name]["A"], pairs[name]["B"], alphas[name] / divisor)
+    if config.get("use_rslora"):
+        alphas = {name: alpha * math.sqrt(ranks[name]) for name, alpha in alphas.items()}
+    return {name: LowRank(pair["A"], pair["B"], alphas[name]) for name, pair in pairs.items()}
 
 
-def _adopt_tokenizer(model: Mamba3LM, find: Finder, record: Mapping[str, str]) -> None:
-    """Give the model the tokenizer that an adapter was trained with, if the adapter records one."""
+def _read_record(find: Finder) -> dict[str, str]:
+    if (path := find(WEIGHTS[0])) is None:
+        return {}
+    with safe_open(path, "pt") as file:
+        return file.metadata() or {}
+
+
+def adopt_tokenizer(model: nn.Module, source: str | os.PathLike[str]) -> None:
+    """Give a language model the tokenizer that an adapter was trained with, if the adapter records one."""
+    if not isinstance(model, Mamba3LM):
+        return
+    find = open_source(source)
     if VOCABULARY in (files := read_files(find)):
         files = merge_tokenizer_files(model.tokenizer_files.under(model.config), files)
         model.config = replace(model.config, tokenizer=None)
         model.tokenizer_files = TokenizerFiles(files, None)
-    elif record.get(_TOKENIZER) == "bytes":
+    elif _read_record(find).get(_TOKENIZER) == "bytes":
         model.config = replace(model.config, tokenizer="bytes")
 
 
@@ -190,7 +212,7 @@ def _pairs(tensors: Mapping[str, Tensor], module: nn.Module) -> dict[str, dict[s
     return pairs
 
 
-def _adapted_weight(module: nn.Module, name: str, pair: Mapping[str, Tensor], rank: float) -> Tensor:
+def _check_layer(module: nn.Module, name: str, pair: Mapping[str, Tensor], rank: float) -> None:
     try:
         layer = module.get_submodule(name)
     except AttributeError:
@@ -205,7 +227,6 @@ def _adapted_weight(module: nn.Module, name: str, pair: Mapping[str, Tensor], ra
         if half not in pair or pair[half].shape != shape:
             found = f"has shape {tuple(pair[half].shape)}" if half in pair else "is missing"
             raise ValueError(f"{name}.lora_{half} {found}, and this model and {CONFIG} imply {shape}")
-    return layer.weight
 
 
 def _layer_values(config: Mapping[str, Any], names: list[str], key: str, option: str) -> dict[str, Any]:
