@@ -71,7 +71,7 @@ def test_a_policy_over_kserve(tmp_path):
 )
 def test_real_parser_and_builder(check, names, tmp_path):
     paths = [zoo.bundle(name, "bf16" if name == "policy" else "f32") for name in names]
-    command = [sys.executable, ROOT / "tests/export/with_rtx.py", check, tmp_path, *paths]
+    command = [sys.executable, ROOT / "tests/export/tensorrt/with_rtx.py", check, tmp_path, *paths]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("passed ") == len(paths)

@@ -39,7 +39,7 @@ def built_bundle(case, dtype, place, library="tensorrt"):
     """A copy of a golden bundle, with an engine from whichever TensorRT is in place."""
     source = golden_bundle(case, dtype)
     path = shutil.copytree(source, source.with_name(f"{source.name}-{place}-{library}-{uuid.uuid4().hex}"))
-    # The twin is slow at the limits, which tests/export/test_build.py checks with a smaller model.
+    # The twin is slow at the limits, which tests/export/tensorrt/test_build.py checks with a smaller model.
     with mock.patch.object(engine, "fault_at_limits", return_value="") if place == "twin" else nullcontext():
         build(path, **LIMITS, rtx=library == "tensorrt_rtx", timing_cache=path.with_suffix(".timings"))
     return path

@@ -91,7 +91,7 @@ ON_TENSORS = {
     "Less": torch.lt,
     "Mul": torch.mul,
     "Pow": torch.pow,
-    "ReduceMean": lambda x, axes, **_: x.mean(axes.tolist(), keepdim=True),
+    "ReduceMean": lambda x, axes, keepdims=1, **_: x.mean(axes.tolist(), keepdim=bool(keepdims)),
     "Reshape": lambda x, shape, **_: x.reshape(shape.tolist()),
     "Sigmoid": torch.sigmoid,
     "Slice": _slice,

@@ -227,6 +227,7 @@ class ICudaEngine:
             node.name: walk.create_plugin(node, fields[node.name], lean.TensorRTPhase.RUNTIME)
             for node in _plugin_nodes(self._model)
         }
+        self._shapes = {}  # of the outputs, by those of the inputs
         self._is_walked = self._model.graph.name != "model"  # which is for TensorRT-RTX
         if self._is_walked:
             self._constants = walk.load_constants(self._model.graph, _device())
@@ -236,6 +237,25 @@ class ICudaEngine:
             self._session = onnxruntime.InferenceSession(
                 _for_a_cpu(model), providers=["CPUExecutionProvider"]
             )
+
+    def _output_shapes(self, inputs):
+        graph, shapes = self._model.graph, dict(inputs)
+        if inputs in self._shapes:
+            return self._shapes[inputs]
+        if self._is_walked:
+            outputs = walk.Program(
+                graph, walk.load_constants(graph, "meta"), self._plugins, shapes, "meta"
+            ).outputs
+        else:
+            kinds = {
+                x.name: onnx.helper.tensor_dtype_to_np_dtype(x.type.tensor_type.elem_type)
+                for x in graph.input
+            }
+            arrays = self._session.run(None, {name: np.ones(shapes[name], kinds[name]) for name in kinds})
+            outputs = {x.name: array for x, array in zip(graph.output, arrays, strict=True)}
+        return self._shapes.setdefault(
+            inputs, {name: lean.Dims(tuple(x.shape)) for name, x in outputs.items()}
+        )
 
     @property
     def device_memory_size_v2(self):
@@ -287,6 +307,9 @@ class IExecutionContext:
             return _fail(f"{name} can't be at {memory}", False)
         self._addresses[name] = memory
         return True
+
+    def get_tensor_shape(self, name):
+        return self._engine._output_shapes(tuple(self._shapes.items()))[name]
 
     def execute_async_v3(self, stream_handle):
         assert self._memory, "the context has no device memory"

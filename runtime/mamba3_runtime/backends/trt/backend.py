@@ -177,6 +177,8 @@ class TrtBackend(Backend):
         }
         addresses |= {name: memory.handle for name, memory in self._outputs.items()}
         context.bind(shapes, addresses | self.pool.addresses)
+        if self.manifest.kind != LANGUAGE_MODEL:
+            context.check_outputs(output_shapes(self.manifest, size))
         return _Binding(context, stage)
 
     def _enqueue(self, binding: _Binding, stream: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.tensorrt import library, plugin, plugin_errors
 from mamba3_runtime.bundle.engines import DECODE
-from mamba3_runtime.errors import BackendUnavailableError
+from mamba3_runtime.errors import BackendUnavailableError, BundleError
 
 
 def _require(result: Any, action: str) -> Any:
@@ -77,6 +77,15 @@ class Context:
             _require(self._context.set_input_shape(name, shape), f"give {name} the shape {shape}")
         for name, address in addresses.items():
             _require(self._context.set_tensor_address(name, address), f"set the address of {name}")
+
+    def check_outputs(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """Refuse to go on unless the bound inputs give outputs of these shapes, which sized their buffers."""
+        for name, wanted in shapes.items():
+            found = tuple(self._context.get_tensor_shape(name))
+            if len(found) != len(wanted) or any(a not in (b, -1) for a, b in zip(found, wanted, strict=True)):
+                raise BundleError(
+                    f"output {name!r} has shape {found}, not the manifest's {wanted}: export the module again"
+                )
 
     def enqueue(self, stream: int) -> None:
         with plugin_errors():

@@ -20,9 +20,11 @@ from mamba3_runtime import BackendUnavailableError, BundleError, Runtime
 from mamba3_runtime.backends.trt import TrtBackend
 from mamba3_runtime.bundle.engines import DECODE, PREFILL, Limits
 from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import write_manifest
 from tests import standin
 from tests.bundles import golden_bundle
 from tests.export.test_exporter import contents
+from tests.modules import zoo
 from tests.runtime.targets import TEXT_BUNDLE
 
 RELEASED = TEXT_BUNDLE.with_name("built-bundle")  # its engine is the stand-in's
@@ -298,6 +300,18 @@ def test_an_old_tensorrt_is_refused(cuda, fresh, monkeypatch):
 def test_bad_options_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         build(TEXT_BUNDLE, **options)
+
+
+@pytest.mark.parametrize("rtx", [False, True])
+def test_a_manifest_with_a_wrong_output_shape_is_refused_before_the_engine_runs(tmp_path, monkeypatch, rtx):
+    """As the first release wrote for a strided module. Buffers sized by it would be misread or overrun."""
+    standin.install(monkeypatch, "twin", library.RTX if rtx else library.FULL)
+    manifest = Bundle(path := shutil.copytree(zoo.bundle("policy"), tmp_path / "bundle")).manifest
+    first, *others = manifest.outputs
+    outputs = (dataclasses.replace(first, shape=(first.shape[0] + 1,)), *others)
+    write_manifest(path, dataclasses.replace(manifest, outputs=outputs))
+    with pytest.raises(BundleError, match=f"{first.name}.*export the module again"):
+        build(path, **SMALL, rtx=rtx, timing_cache=tmp_path / "timings")
 
 
 def test_profiles_start_at_a_modules_shortest_call():
