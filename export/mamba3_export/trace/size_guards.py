@@ -111,7 +111,7 @@ class SizeGuards:
 
 def _caller() -> tuple[FrameType | None, list[str]]:
     """The innermost frame of the model's own code, and the functions below it, innermost first."""
-    called = []
+    called: list[str] = []
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
         if not _is_pytorch(frame):
             return frame, called
