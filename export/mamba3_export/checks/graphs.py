@@ -48,7 +48,7 @@ def write_expected(source: Exportable, path: Path) -> Tensors:
         if note := raised(dtype, bounds[dtype]):
             _log.warning("For verify and build, %s", note)
     del inputs["lengths"]
-    write_tensors(path, inputs | {name: outputs[name] for name in names}, bounds=bounds)
+    write_tensors(path, inputs | {name: outputs[name].clone() for name in names}, bounds=bounds)
     return {name: outputs[f"next_{name}"] for name in source.run.state}
 
 
