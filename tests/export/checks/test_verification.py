@@ -35,7 +35,7 @@ def test_a_back_end_that_drops_state_fails_alone(monkeypatch, capsys):
 
     def forgetful(self, batch):
         for slot in batch.slots:
-            self.clear(slot)
+            self.pool.clear(slot)
         return run(self, batch)
 
     monkeypatch.setattr(OrtBackend, "run", forgetful)
