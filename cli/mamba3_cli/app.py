@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from mamba3_cli import bench, build, doctor, eval, export, finetune, generate, serve, triton, verify
+from mamba3_cli import bench, build, doctor, eval, export, finetune, generate, merge, serve, triton, verify
 
 # The extra that installs each optional module.
 _EXTRAS = {"torch": "export", "onnx": "export", "onnx_ir": "export", "onnxscript": "export"}
@@ -19,7 +19,7 @@ _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "promet
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-for _module in (export, build, verify, generate, bench, finetune, eval, serve, triton, doctor):
+for _module in (export, build, verify, generate, bench, finetune, eval, merge, serve, triton, doctor):
     app.command(_module.__name__.rpartition(".")[2])(_module.command)
 
 
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _explain(error: Exception, arguments: Sequence[str]) -> str:
     if isinstance(error, ModuleNotFoundError) and (module := (error.name or "").partition(".")[0]) in _EXTRAS:
-        training = module == "torch" and any(name in arguments[:1] for name in ("finetune", "eval"))
+        training = module == "torch" and any(name in arguments[:1] for name in ("finetune", "eval", "merge"))
         extra = "finetune" if training else _EXTRAS[module]
         return f"{module} is not installed: pip install 'mamba3-runtime[{extra}]'"
     if isinstance(error, MemoryError):

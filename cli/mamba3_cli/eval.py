@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+Checkpoint = Annotated[str, typer.Argument(help="A checkpoint folder, a bundle or a Hugging Face id.")]
 Data = Annotated[list[Path], Option(help="Plain text, or JSON Lines. May be repeated.")]
 Precision = Annotated[str | None, Option(help="f32, f16 or bf16. Default: 16 bits on a GPU, f32 on a CPU.")]
 BatchSize = Annotated[int, Option(help="Rows in one batch of one process.")]
@@ -20,7 +21,7 @@ TokenizerName = Annotated[
 
 
 def command(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face id.")],
+    checkpoint: Checkpoint,
     data: Data,
     adapter: Annotated[str | None, Option(help="A LoRA adapter to merge first.")] = None,
     precision: Precision = None,

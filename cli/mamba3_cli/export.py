@@ -10,7 +10,7 @@ import typer
 
 
 def command(
-    checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder or a Hugging Face id.")],
+    checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder, a bundle or a Hugging Face id.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder, or a bundle to replace.")],
     dtype: Annotated[str | None, typer.Option(help="f32, f16 or bf16. Default: the checkpoint's.")] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge into the weights.")] = None,
@@ -20,13 +20,24 @@ def command(
     tokenizer: Annotated[
         str | None, typer.Option(help="A Hugging Face id, a file or `bytes`. Default: the checkpoint's.")
     ] = None,
+    graphs_from: Annotated[
+        Path | None, typer.Option(help="Reuse the graphs of this bundle, which has the same architecture.")
+    ] = None,
+    retrace: Annotated[bool, typer.Option("--retrace", help="Make new graphs for a bundle.")] = False,
 ) -> None:
     """Write a checkpoint as a bundle of ONNX graphs, checked against PyTorch."""
     from mamba3_export import export_checkpoint
 
     with logging_to_stderr():
         bundle = export_checkpoint(
-            checkpoint, output, dtype=dtype, adapter=adapter, a_activation=a_activation, tokenizer=tokenizer
+            checkpoint,
+            output,
+            dtype=dtype,
+            adapter=adapter,
+            a_activation=a_activation,
+            tokenizer=tokenizer,
+            graphs_from=graphs_from,
+            retrace=retrace,
         )
     print(bundle)
 

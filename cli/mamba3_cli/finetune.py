@@ -11,7 +11,8 @@ from mamba3_cli.eval import AActivation, BatchSize, Context, Data, Device, Lengt
 
 def command(
     checkpoint: Annotated[
-        str, typer.Argument(help="A checkpoint folder, a Hugging Face id, or a config.json to start afresh.")
+        str,
+        typer.Argument(help="A checkpoint, a bundle, a Hugging Face id, or a config.json to start afresh."),
     ],
     data: Data,
     output: Annotated[Path, Option("--output", "-o", help="A new folder for the checkpoint or adapter.")],
@@ -20,6 +21,7 @@ def command(
     resume: Annotated[bool, Option("--resume", help="Continue the run in the output folder.")] = False,
     seed: Annotated[int, Option(help="Of the data's order and of new weights.")] = 0,
     precision: Precision = None,
+    adapter: Annotated[str | None, Option(help="Train this LoRA adapter further.")] = None,
     lora_rank: Annotated[int | None, Option(help="Train an adapter of this rank, not all weights.")] = None,
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None,
     lora_targets: Annotated[str | None, Option(help="Default: in_proj,out_proj,fc1,fc2.")] = None,

@@ -9,6 +9,7 @@ from mamba3_export.triton_repository import export_triton
 
 if TYPE_CHECKING:
     from mamba3_export.exporter import export, export_checkpoint
+    from mamba3_export.module_weights import load_weights, save_weights
 
 __all__ = [
     "BuildError",
@@ -18,6 +19,8 @@ __all__ = [
     "export",
     "export_checkpoint",
     "export_triton",
+    "load_weights",
+    "save_weights",
     "verify",
 ]
 
@@ -31,4 +34,8 @@ def __getattr__(name: str) -> Any:
         from mamba3_export import exporter
 
         return getattr(exporter, name)
+    if name in ("load_weights", "save_weights"):
+        from mamba3_export import module_weights
+
+        return getattr(module_weights, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,6 +15,7 @@ from mamba3_export import ExportError
 from mamba3_export.checks.graphs import check_graph, make_trials, write_expected
 from mamba3_export.onnx.graphs import RECIPES, write_graph
 from mamba3_export.onnx.weights import references, write_tensors
+from mamba3_export.reuse import GraphSource
 from mamba3_export.trace.exportable import AnalyzedModule, Exportable, LanguageModel
 from mamba3_export.trace.tracer import trace
 from mamba3_files import atomic_folder, read_json, recover
@@ -22,6 +23,8 @@ from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_model.streaming.analysis import DTYPES, NotStreamable, plain_torch
 from mamba3_model.streaming.equivalence import analyze
+from mamba3_runtime.backends.pytorch.stored import is_bundle, load_language_model
+from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import ENGINE, ENGINE_RECORD, EXPECTED, MANIFEST, WEIGHTS, write_manifest
 from mamba3_runtime.text.tokenizer import Tokenizer, find_tokenizer
 
@@ -37,6 +40,7 @@ def export(
     dtype: str | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
     whole_sequence: bool = False,
+    graphs_from: StrPath | None = None,
 ) -> Path:
     """Write `model` as a bundle of ONNX graphs, checked against PyTorch, and return its path.
 
@@ -48,6 +52,8 @@ def export(
         tokenizer: A Hugging Face id, a path or "bytes". The default is the one that the language model was
             loaded with, else the one that its config names.
         whole_sequence: Carry no state, and take each call as a sequence of its own.
+        graphs_from: A bundle of the same model with other weights. Its graphs are reused and checked, and
+            its dtype is the default.
 
     Raises:
         ExportError: The model can't be streamed or traced, or a graph differs from it.
@@ -59,7 +65,7 @@ def export(
             f"export takes a Mamba3LM or another torch module, not {type(model).__name__}; "
             "for a folder, use export_checkpoint"
         )
-    _check_dtype(dtype)
+    dtype, graphs = _dtype(dtype, graphs_from), GraphSource(graphs_from, True) if graphs_from else None
     if convert := getattr(model, "to_language_model", None):  # Mamba3ForCausalLM, also inside PEFT's wrapper
         model = convert()
     if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence:
@@ -67,11 +73,11 @@ def export(
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")
         arguments = model, example_inputs, dtype, whole_sequence
         try:
-            return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path)
+            return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path, graphs)
         except NotStreamable as error:
             raise ExportError(f"no bundle was written: {error}") from error
     codec = _tokenizer(model, tokenizer)
-    return _write_bundle(lambda: (LanguageModel(model, dtype), codec), path)
+    return _write_bundle(lambda: (LanguageModel(model, dtype), codec), path, graphs)
 
 
 def export_checkpoint(
@@ -82,25 +88,32 @@ def export_checkpoint(
     adapter: StrPath | None = None,
     a_activation: str | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
+    graphs_from: StrPath | None = None,
+    retrace: bool = False,
 ) -> Path:
     """Load a checkpoint and `export` it, with the same result, errors and remaining arguments.
 
     Args:
-        source: A checkpoint folder or a Hugging Face id.
+        source: A checkpoint folder, a Hugging Face id, or a bundle, whose graphs are reused if they fit.
         adapter: A LoRA adapter to merge. Its tokenizer, if it has one, takes the place of the checkpoint's.
         a_activation: "heavy_tail" or "softplus". The default is the config's, else "heavy_tail".
+        retrace: Make new graphs although `source` is a bundle.
     """
-    _check_dtype(dtype)
+    if retrace and graphs_from:
+        raise ValueError("give graphs_from or retrace, not both")
+    dtype, graphs = _dtype(dtype, graphs_from), None
+    if graphs_from or (is_bundle(source) and not retrace):
+        graphs = GraphSource(graphs_from or source, required=bool(graphs_from))
 
     def load() -> tuple[Exportable, Tokenizer | None]:
         _log.info("Loading %s", source)
-        model = Mamba3LM.from_pretrained(source, None if dtype is None else DTYPES[dtype], a_activation)
+        model = load_language_model(source, None if dtype is None else DTYPES[dtype], a_activation)
         if adapter is not None:
             merge_adapter(model, adapter)
         codec = _tokenizer(model, tokenizer)
         return LanguageModel(model, dtype), codec
 
-    return _write_bundle(load, path)
+    return _write_bundle(load, path, graphs)
 
 
 def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer | None:
@@ -108,13 +121,16 @@ def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer 
     return find_tokenizer(given, vocab_size=config.vocab_size, recorded=config.tokenizer, files=files)
 
 
-def _check_dtype(dtype: str | None) -> None:
+def _dtype(dtype: str | None, graphs_from: StrPath | None) -> str | None:
     if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {dtype!r}")
+    return dtype or (Bundle(graphs_from).manifest.dtype if graphs_from else None)
 
 
 @plain_torch()
-def _write_bundle(load: Callable[[], tuple[Exportable, Tokenizer | None]], path: StrPath) -> Path:
+def _write_bundle(
+    load: Callable[[], tuple[Exportable, Tokenizer | None]], path: StrPath, graphs: GraphSource | None
+) -> Path:
     """Takes a loader, so that nothing else holds the model when ONNX Runtime needs the memory."""
     target = Path(path).expanduser()
     replaces = _earlier_bundle(target)
@@ -127,9 +143,12 @@ def _write_bundle(load: Callable[[], tuple[Exportable, Tokenizer | None]], path:
     _log.info("Exporting %d layers as %s, with a_activation %s", len(shapes), manifest.dtype, forms)
     with atomic_folder(target, replaces) as folder:
         write_tensors(folder / WEIGHTS, source.weights)
-        traced, weights = trace(source), references(folder / WEIGHTS)
-        for name, recipe in recipes.items():
-            write_graph(folder / name, traced, recipe, source, weights)
+        if graphs and graphs.copy(recipes, folder, manifest):
+            source.reuse_graphs()
+        else:
+            traced, weights = trace(source), references(folder / WEIGHTS)
+            for name, recipe in recipes.items():
+                write_graph(folder / name, traced, recipe, source, weights)
         _log.info("Running the reference")
         state = write_expected(source, folder / EXPECTED)
         # Only TensorRT can run plugin nodes, so their graph is checked when an engine is built.

@@ -1,7 +1,7 @@
 """Finetuning on the device that serves: the trainer, its loss scaler and clipper, LoRA, and data."""
 
 from mamba3_finetune.data.batches import Batch
-from mamba3_finetune.language.commands import evaluate, finetune
+from mamba3_finetune.language.commands import evaluate, finetune, merge
 from mamba3_finetune.language.loss import NextTokenLoss
 from mamba3_finetune.lora import add_lora, load_lora, merge_lora, save_adapter
 from mamba3_finetune.optim.adamw import Schedule
@@ -25,6 +25,7 @@ __all__ = [
     "finetune",
     "fit",
     "load_lora",
+    "merge",
     "merge_adapter",
     "merge_lora",
     "save_adapter",

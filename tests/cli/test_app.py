@@ -111,8 +111,3 @@ def test_bench_makes_inputs_for_a_module(mamba3):
     assert code == 0
     assert [(row["streams"], row["tokens"], row["calls"]) for row in rows] == [(2, 1, 3), (2, 9, 3)]
     assert all(0 < row["median_ms"] <= row["p99_ms"] for row in rows)
-
-
-def test_a_bundle_is_not_taken_for_a_checkpoint(mamba3, tmp_path):
-    code, _, err = mamba3("export", TEXT_BUNDLE, "-o", tmp_path / "again")
-    assert code == 1 and "is a bundle, not a checkpoint" in err

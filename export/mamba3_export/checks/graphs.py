@@ -42,8 +42,10 @@ def write_expected(source: Exportable, path: Path) -> Tensors:
     names, bounds = [spec.name for spec in source.manifest.outputs], {}
     call = inputs | source.run.zeros(2)
     outputs = _reference(source, call)
+    rows = slice(1 if source.brief else None)
+    some, results = ({name: x[rows] for name, x in tensors.items()} for tensors in (call, outputs))
     for dtype in sorted({"f32", source.manifest.dtype}):
-        found = _bounds(source, call, outputs, dtype, OUTPUT_BOUND[dtype])
+        found = _bounds(source, some, results, dtype, OUTPUT_BOUND[dtype])
         bounds[dtype] = max(found[name] for name in names)
         if note := raised(dtype, bounds[dtype]):
             _log.warning("For verify and build, %s", note)
@@ -61,7 +63,8 @@ def make_trials(source: Exportable, state: Tensors, only_time: int | None) -> It
         return source.example(lengths, lengths[0]) | before
 
     longest = only_time or source.trial_time
-    inputs = call([min(length, longest) for length in (longest, 5, 0, 1, 16)])  # whole, padded and empty rows
+    lengths = (longest, 1) if source.brief else (longest, 5, 0, 1, 16)  # whole, padded and empty rows
+    inputs = call([min(length, longest) for length in lengths])
     outputs = _reference(source, inputs)
     dtype = "f16" if source.manifest.dtype == "f16" else "f32"
     bounds = _bounds(source, inputs, outputs, dtype, OUTPUT_BOUND["f32"])
@@ -96,7 +99,7 @@ def check_graph(source: Exportable, path: Path, trials: list[Trial]) -> float:
     for inputs, outputs, bounds in trials:
         size = f"(batch, time) = {tuple(inputs[source.manifest.timed_input].shape[:2])}"
         try:
-            session = session or open_session(path, ["CPUExecutionProvider"])
+            session = session or open_session(path, ["CPUExecutionProvider"], prepare=not source.brief)
             results = session.run(list(outputs), {name: x.numpy() for name, x in inputs.items()})
         except Exception as failure:  # ONNX Runtime's errors share no narrower base class
             named = (source.origins.get(word) for word in re.findall(r"\w+", str(failure)))
@@ -108,6 +111,7 @@ def check_graph(source: Exportable, path: Path, trials: list[Trial]) -> float:
             errors.append(found)
             if found > bounds[name]:
                 advice = "try bf16 or f32, or " * (source.manifest.dtype == "f16")
+                advice += "export without reusing graphs, or " * (not source.origins)  # nothing was traced
                 raise ExportError(
                     f"no bundle was written: {path.name} differs from the PyTorch model in {name} at {size} "
                     f"(error {found:.1e}, bound {bounds[name]:.1e}): {advice}look for an operation that "

@@ -22,6 +22,7 @@ class Exportable(ABC):
 
     # Lengths to trace at, to record expected outputs at, and to check the graphs at.
     trace_time, expected_time, trial_time = 7, 75, 37
+    brief = False  # whether the checks may skip what does not depend on the weights
 
     def __init__(self, run: ExplicitState, weights: Tensors, manifest: Manifest) -> None:
         self.run, self.module, self.weights, self.manifest = run, run.module, weights, manifest
@@ -39,6 +40,10 @@ class Exportable(ABC):
         for name, (use, _) in self.run.state.items():
             axes[name] = axes[f"next_{name}"] = ["batch" if use.rows == 1 else f"batch_x{use.rows}"]
         return axes | {"lengths": ["batch"]}
+
+    def reuse_graphs(self) -> None:
+        """Note that the graphs have passed every check with other weights."""
+        return  # a user's code may have changed too, so it is checked in full
 
     def release(self) -> None:
         """Free the weights now. The tracer's caches would keep the parameters alive."""
@@ -62,6 +67,9 @@ class LanguageModel(Exportable):
         copy = Mamba3LM.from_weights(config, weights, torch.float32).eval()
         super().__init__(ExplicitState(copy, uses, "input_ids", self._forward), weights, manifest)
         self._generator = torch.Generator().manual_seed(0)
+
+    def reuse_graphs(self) -> None:
+        self.brief, self.trial_time = True, 3
 
     def _forward(self, inputs: Tensors) -> Tensors:
         out = self.module(inputs["input_ids"], lengths=inputs["lengths"], positions=inputs["positions"])

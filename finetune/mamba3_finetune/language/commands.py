@@ -21,7 +21,7 @@ from mamba3_finetune.data.encoder import Encoder
 from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision, to_device
 from mamba3_finetune.language.loss import NextTokenLoss
 from mamba3_finetune.language.options import Options
-from mamba3_finetune.lora import add_lora, save_adapter
+from mamba3_finetune.lora import LoraLinear, add_lora, load_lora, save_adapter
 from mamba3_finetune.optim.clipping import dt_region
 from mamba3_finetune.optim.scaler import LossScaler
 from mamba3_finetune.run import ranks, saving
@@ -33,12 +33,14 @@ from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_model.checkpoint.files import read_config
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, read_tokenizer_files
+from mamba3_runtime.backends.pytorch.stored import load_language_model
 from mamba3_runtime.text.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
 
 StrPath = str | os.PathLike[str]
 Files = StrPath | Sequence[StrPath]
 # Options that a resumed run may change, and those that `fit` compares itself once they are resolved.
 _FREE = ("steps", "epochs", "warmup", "eval_every", "save_every", "checkpointing", "cuda_graph", "device")
+_ADAPTER = "starting adapter with checksum"
 
 
 class Evaluation(NamedTuple):
@@ -56,6 +58,7 @@ def finetune(
     output: StrPath,
     *,
     eval_data: Files = (),
+    adapter: StrPath | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
     a_activation: str | None = None,
     resume: bool = False,
@@ -64,22 +67,29 @@ def finetune(
     progress: bool = True,
     **options: Any,
 ) -> Result:
-    """Train a checkpoint, or random weights for a config file, into a checkpoint or an adapter at `output`.
+    """Train a checkpoint, a bundle or a config file's random weights into a checkpoint or an adapter.
 
+    With `adapter`, that adapter is trained further, and the result at `output` takes its place.
     `options` are those of `mamba3 finetune`, with underscores: `steps`, `lr`, `lora_rank` and so on.
     `fit` describes `resume`, `on_step`, the result and the errors of a run. A bad option, data file or
     checkpoint raises ValueError or OSError before anything is written.
     """
     o = Options(**options)
+    if adapter is not None and o.lora_rank:
+        raise ValueError("an adapter that is trained further keeps its rank and layers: leave out lora_rank")
     device = choose_device(o.device)
     precision = choose_precision(o.precision, device)
     files, held_out_files = _files(data, "data"), _files(eval_data)
     resuming = saving.check_folder(folder := Path(output).expanduser(), resume)
     with lossy_stderr(), ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
-        model = _load(checkpoint, DTYPES[precision] if o.lora_rank else torch.float32, a_activation, o)
+        frozen = adapter is not None or o.lora_rank
+        model = _load(checkpoint, DTYPES[precision] if frozen else None, a_activation)
+        if adapter is not None:
+            load_lora(model, adapter)
+            o = replace(o, lora_rank=max(m.rank for m in model.modules() if isinstance(m, LoraLinear)))
         codec = _tokenizer(model, tokenizer)
-        recipe = _recipe(model, codec, o, Path(checkpoint).expanduser(), folder if resuming else None)
-        if o.lora_rank:
+        recipe = _recipe(model, codec, o, checkpoint, adapter, folder if resuming else None)
+        if o.lora_rank and adapter is None:
             add_lora(model, o.lora_rank, alpha=o.lora_alpha, targets=o.lora_targets)
 
         def publish(staging: Path) -> None:
@@ -145,7 +155,7 @@ def evaluate(
     o = Options(batch_size=batch_size, length=length, context=context)
     place = choose_device(device)
     precision, files = choose_precision(precision, place), _files(data, "data")
-    model = Mamba3LM.from_pretrained(checkpoint, DTYPES[precision], a_activation)
+    model = load_language_model(checkpoint, DTYPES[precision], a_activation)
     if adapter is not None:
         merge_adapter(model, adapter)
     encoder = Encoder(_tokenizer(model, tokenizer), model.config.vocab_size)
@@ -158,6 +168,30 @@ def evaluate(
     return result
 
 
+def merge(
+    checkpoint: StrPath,
+    output: StrPath,
+    *,
+    adapter: StrPath | None = None,
+    dtype: str | None = None,
+    a_activation: str | None = None,
+) -> Path:
+    """Write a checkpoint or a bundle, with `adapter` merged into it, as a checkpoint in a new folder.
+
+    `dtype` is "f32", "f16" or "bf16", by default the source's. Raises ValueError or OSError for bad input.
+    """
+    if dtype not in (None, *DTYPES):
+        raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
+    folder = Path(output).expanduser()
+    if any(not path.name.startswith(".") for path in folder.glob("*")):
+        raise FileExistsError(f"{folder} is not empty; give a new folder for the checkpoint")
+    model = load_language_model(checkpoint, DTYPES[dtype] if dtype else None, a_activation)
+    if adapter is not None:
+        merge_adapter(model, adapter)
+    model.save_pretrained(folder)
+    return folder
+
+
 def _files(files: Files, required: str = "") -> list[StrPath]:
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     if required and not paths:
@@ -168,11 +202,11 @@ def _files(files: Files, required: str = "") -> list[StrPath]:
     return paths
 
 
-def _load(checkpoint: StrPath, dtype: torch.dtype, a_activation: str | None, o: Options) -> Mamba3LM:
+def _load(checkpoint: StrPath, frozen_dtype: torch.dtype | None, a_activation: str | None) -> Mamba3LM:
     path = Path(checkpoint).expanduser()
     if not (path.is_file() and path.suffix == ".json"):
-        return Mamba3LM.from_pretrained(checkpoint, dtype, a_activation)
-    if o.lora_rank:
+        return load_language_model(checkpoint, frozen_dtype or torch.float32, a_activation)
+    if frozen_dtype:
         raise ValueError(
             f"{path} gives random weights, which LoRA would freeze; give the checkpoint's folder"
         )
@@ -193,17 +227,27 @@ def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer 
 
 
 def _recipe(
-    model: Mamba3LM, codec: Tokenizer | None, o: Options, checkpoint: Path, resumed: Path | None
+    model: Mamba3LM,
+    codec: Tokenizer | None,
+    o: Options,
+    checkpoint: StrPath,
+    adapter: StrPath | None,
+    resumed: Path | None,
 ) -> dict[str, Any]:
     """What a resumed run must repeat, besides its data. `fit` adds the checksum of LoRA's frozen weights."""
     recipe = {key: value for key, value in asdict(o).items() if key not in _FREE}
     recipe |= {"lora_targets": o.lora_targets and sorted(o.lora_targets), "model": model.config.to_dict()}
     vocabulary = codec and [codec.bos_id, codec.eos_ids, *map(codec.spell, range(codec.size))]
     recipe["tokenizer with checksum"] = vocabulary and saving.checksum((), ascii(vocabulary))
-    if resumed and checkpoint.resolve() == resumed.resolve():  # the run's own output is no other base
-        recipe[BASE_WEIGHTS] = saving.read_run(resumed)["recipe"].get(BASE_WEIGHTS)
-    elif not o.lora_rank:
-        recipe[BASE_WEIGHTS] = "random" if checkpoint.is_file() else saving.checksum(model.parameters())
+    if adapter is not None:
+        recipe[_ADAPTER] = saving.checksum(p for p in model.parameters() if p.requires_grad)
+    if not o.lora_rank:
+        random = Path(checkpoint).expanduser().is_file()
+        recipe[BASE_WEIGHTS] = "random" if random else saving.checksum(model.parameters())
+    for key, source in ((BASE_WEIGHTS, checkpoint), (_ADAPTER, adapter)):
+        # The run's own output is no other starting point.
+        if resumed and source and Path(source).expanduser().resolve() == resumed.resolve():
+            recipe[key] = saving.read_run(resumed)["recipe"].get(key)
     return recipe
 
 

@@ -50,11 +50,11 @@ def read_checkpoint(
 def _not_a_checkpoint(source: str | os.PathLike[str], find: Finder) -> str:
     if find("adapter_config.json"):
         return (
-            f"{source} is a LoRA adapter, not a checkpoint: give export or eval the checkpoint that it was "
+            f"{source} is a LoRA adapter, not a checkpoint: give the checkpoint or bundle that it was "
             f"trained on, and --adapter {source}"
         )
     if find("manifest.json"):
-        return f"{source} is a bundle, not a checkpoint: give the checkpoint that it was exported from"
+        return f"{source} is a bundle, not a checkpoint: `mamba3 merge BUNDLE -o FOLDER` makes one of it"
     return f"{source} has no {CONFIG}, so it is not a checkpoint"
 
 

@@ -147,10 +147,16 @@ def _embedding_table(weights: Any) -> dict[str, Any]:
 
 
 def open_session(
-    graph: Path | bytes, providers: list[Any], weights: Any = None, shared: Any = (), few_shapes: bool = False
+    graph: Path | bytes,
+    providers: list[Any],
+    weights: Any = None,
+    shared: Any = (),
+    few_shapes: bool = False,
+    prepare: bool = True,
 ) -> Any:
     """A graph that is given as bytes reads `weights`, the weights file's content, and the values in
-    `shared`. Both must outlive the session."""
+    `shared`. Both must outlive the session. Without `prepare`, weights are not widened and packed ahead,
+    which is faster for a single run."""
     options = onnxruntime.SessionOptions()
     if weights is not None:
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
@@ -164,4 +170,8 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         options.intra_op_num_threads = int(threads)
-    return onnxruntime.InferenceSession(graph, options, providers=providers, enable_fallback=0)
+    options.add_session_config_entry("session.disable_prepacking", str(int(not prepare)))
+    skipped = [] if prepare else ["ConstantFolding"]
+    return onnxruntime.InferenceSession(
+        graph, options, providers=providers, enable_fallback=0, disabled_optimizers=skipped
+    )

@@ -18,10 +18,9 @@ from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_runtime.backends.base import Batch, DeviceLogits, OnLaunch
 from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
 from mamba3_runtime.backends.pytorch.graphs import BUCKET_TOKENS, TensorStage, bucket, staging_buffers
+from mamba3_runtime.backends.pytorch.stored import stored_weights
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.bundle.engines import Size
-from mamba3_runtime.bundle.folder import view_tensors
-from mamba3_runtime.bundle.manifest import WEIGHTS
 from mamba3_runtime.text.sampling import Draw
 
 
@@ -41,11 +40,8 @@ class LanguageBackend(TorchBackend):
         del self._model, self._stage, self._tokens, self._picked
 
     def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
-        weights = {}
-        for name, array in view_tensors(bundle.map(WEIGHTS)).items():
-            x = torch.from_numpy(array)
-            x = x if x.is_floating_point() else x.view(torch.bfloat16)
-            weights[name] = x.to(self._device) if self._on_gpu else x.float()
+        stored = stored_weights(bundle)
+        weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}
         model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), weights).eval()
         self.pool = self._make_pool(self.state_dtype if self._on_gpu else None)
         return (FusedLM if self._on_gpu else PooledLM)(model, self.pool)
