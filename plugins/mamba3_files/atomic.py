@@ -7,6 +7,7 @@ An unlocked staging folder belongs to a writer that was killed, and `recover` de
 from __future__ import annotations
 
 import ctypes
+import errno
 import json
 import os
 import secrets
@@ -28,9 +29,11 @@ _LOCK, _NEW, _OLD, _JOURNAL = "lock", "new", "old", "journal.json"  # the entrie
 @contextmanager
 def atomic_file(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path, which becomes `path` if the block ends without an error."""
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.is_dir():
         raise IsADirectoryError(f"{path} is a folder; give the name of a file")
+    if target.exists() and not target.is_file():
+        raise OSError(f"{path} is not a regular file, so it can't be replaced; give another name")
     with _staging(target.parent, target) as folder:
         yield (temporary := folder / target.name)
         _sync(temporary)
@@ -47,7 +50,7 @@ def atomic_folder(path: str | os.PathLike[str], replaces: Sequence[str] = ()) ->
     others stay. A new folder appears in one step, and on Linux so does one in which nothing stays.
     Otherwise old entries leave before new ones arrive, so not even a crash leaves a mix of the two.
     """
-    target = Path(path).resolve()
+    target = Path(path).expanduser().resolve()
     if target.exists() and not target.is_dir():
         raise NotADirectoryError(f"{path} is a file; give the name of a folder")
     # A mount point, the working directory and a folder in a read-only parent cannot be swapped for another.
@@ -164,5 +167,8 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # which means that the file system has no way to sync this
+            raise
     finally:
         os.close(descriptor)

@@ -1,6 +1,8 @@
+import errno
 import json
 import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -174,3 +176,31 @@ def test_moves_that_cannot_be_undone_are_finished_later(tmp_path, monkeypatch):
         fill(folder, a="new", b="new")
     mamba3_files.recover(out)
     assert contents(out) == NEW and os.listdir(tmp_path) == ["out"]
+
+
+def test_a_pipe_or_a_device_is_never_replaced_by_a_file(tmp_path):
+    """As root, a path such as /dev/null could be."""
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"), atomic_file(pipe) as temporary:
+        temporary.write_text("new")
+    assert pipe.is_fifo() and os.listdir(tmp_path) == ["pipe"]
+
+
+def test_a_file_system_that_cannot_sync_a_folder_can_be_written(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with atomic_folder(tmp_path / "new") as folder:
+        fill(folder, a="new")
+    assert contents(tmp_path) == {"new/a": "new"}
+
+
+@pytest.mark.parametrize("write", [atomic_file, atomic_folder])
+def test_a_tilde_is_the_home_folder_as_it_is_for_recover(tmp_path, monkeypatch, write):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    with write("~/new") as temporary:
+        temporary.touch()
+    assert os.listdir(tmp_path) == ["home"] and os.listdir(tmp_path / "home") == ["new"]
