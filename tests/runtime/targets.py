@@ -9,6 +9,7 @@ import torch
 
 from mamba3_model import Mamba3LM
 from mamba3_runtime import Runtime
+from mamba3_runtime.backends.ort_cpu import KernelBackend
 from mamba3_runtime.bundle import snapshot
 from mamba3_runtime.bundle.manifest import read_manifest
 from tests import standin
@@ -25,6 +26,7 @@ class Target(NamedTuple):
     dtype: str = "f32"
     place: str = ""  # of an engine: "real", or where its stand-in runs, "twin" or "gpu"
     library: str = "tensorrt"
+    standard: bool = False  # whether ONNX Runtime on a CPU runs the standard graphs, in place of our kernels
 
     def bundle(self, case=CASE):
         if self.place:
@@ -32,7 +34,14 @@ class Target(NamedTuple):
         return golden_bundle(case, self.dtype)
 
     def load(self, case=CASE, max_streams=8, **options):
-        return Runtime.load(self.bundle(case), self.backend, max_streams, device=self.device, **options)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MAMBA3_CPU_KERNELS", "0" if self.standard else "1")
+            runtime = Runtime.load(
+                self.bundle(case), self.backend, max_streams, device=self.device, **options
+            )
+        if self[:2] == ("onnxruntime", "cpu"):
+            assert isinstance(runtime._backend, KernelBackend) != self.standard
+        return runtime
 
 
 def _param(*fields, marks=()):
@@ -40,6 +49,7 @@ def _param(*fields, marks=()):
 
 
 ORT = Target("onnxruntime", "cpu")
+ORT_STANDARD = ORT._replace(standard=True)
 CPU_TARGETS = [_param("onnxruntime", "cpu"), _param("torch", "cpu")]
 TORCH_TARGETS = [
     CPU_TARGETS[1],
@@ -57,6 +67,7 @@ ENGINE_TARGETS = [
 ]
 TARGETS = [
     CPU_TARGETS[0],
+    pytest.param(ORT_STANDARD, id="onnxruntime-cpu-standard"),
     *ENGINE_TARGETS,
     *TORCH_TARGETS,
     _param("onnxruntime", "cuda", marks=[pytest.mark.gpu, pytest.mark.cuda_provider]),

@@ -79,7 +79,7 @@ CANDIDATES = {
     ("tensorrt", "cuda"): Candidate("trt:TrtBackend.open", _tensorrt_unavailable, runs_kernels=True),
     ("torch", "cuda"): Candidate("pytorch.language:LanguageBackend", _torch_unavailable, runs_kernels=True),
     ("onnxruntime", "cuda"): Candidate("ort_cuda:OrtCudaBackend", _onnxruntime_unavailable),
-    ("onnxruntime", "cpu"): Candidate("ort:OrtBackend", _onnxruntime_unavailable),
+    ("onnxruntime", "cpu"): Candidate("ort_cpu:open_on_cpu", _onnxruntime_unavailable),
     ("torch", "cpu"): Candidate("pytorch.language:LanguageBackend", _torch_unavailable),
 }
 

@@ -1,4 +1,4 @@
-"""The `onnxruntime` back end.
+"""The `onnxruntime` back end, on the graphs of standard operators.
 
 State tensors are never written: a run's outputs become the new state. So forks and fresh streams share
 memory safely, and state is copied only when a batch of several streams changes its members.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -90,7 +90,7 @@ class StackPool(Pool):
 
 class OrtBackend(Backend):
     name = "onnxruntime"
-    pool: StackPool
+    pool: Any
 
     def __init__(self, bundle: Bundle, device: str, slots: int) -> None:
         super().__init__(bundle.manifest, device, slots)
@@ -98,28 +98,36 @@ class OrtBackend(Backend):
         self._state = list(self.manifest.state)
         self._next_state = [f"next_{name}" for name in self._state]
         self._weights = bundle.map(WEIGHTS)  # the sessions point into it
-        self._shared = _embedding_table(self._weights) if self.manifest.kind == LANGUAGE_MODEL else {}
-        self._scan = self._open(bundle, GRAPH)
-        weight_bound = device == "cpu" and slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
-        skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
-        self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
-        if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
+        self._open_sessions(bundle)
         self.pool = self._make_pool([layer.layout() for layer in self.manifest.layers])
 
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         feeds = batch.inputs | {"lengths": np.array(batch.lengths, np.int32)}
         if self.manifest.kind == LANGUAGE_MODEL:
             feeds["positions"] = batch.positions
-        session = self._step if batch.inputs[self._timed_input].shape[1] == 1 else self._scan
-        outputs, state = self._execute(session, feeds, self.pool.stack(batch.slots).tensors)
-        self.pool.replace(batch.slots, state)
-        return dict(zip(self._outputs, outputs, strict=True))
+        return dict(zip(self._outputs, self._advance(feeds, batch.slots), strict=True))
 
     def close(self) -> None:
         del self._scan, self._step, self.pool, self._shared, self._weights
 
-    def _make_pool(self, layouts: list[Layout]) -> StackPool:
+    def _open_sessions(self, bundle: Bundle) -> None:
+        # ONNX Runtime 1.30 would keep a copy of the embedding table in each session.
+        tables = ["backbone.embedding.weight"] if self.manifest.kind == LANGUAGE_MODEL else []
+        self._shared = shared_weights(self._weights, tables)
+        self._scan = self._open(bundle, GRAPH)
+        weight_bound = self.device == "cpu" and self.slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
+        skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
+        self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
+        if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
+
+    def _advance(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
+        session = self._step if feeds[self._timed_input].shape[1] == 1 else self._scan
+        outputs, state = self._execute(session, feeds, self.pool.stack(slots).tensors)
+        self.pool.replace(slots, state)
+        return outputs
+
+    def _make_pool(self, layouts: list[Layout]) -> Pool:
         return StackPool(layouts, self.slots)
 
     def _open(self, bundle: Bundle, name: str) -> Any:
@@ -138,12 +146,11 @@ class OrtBackend(Backend):
         return results[: len(self._outputs)], results[len(self._outputs) :]
 
 
-def _embedding_table(weights: Any) -> dict[str, Any]:
-    """The table, for sessions to share. ONNX Runtime 1.30 would keep a copy of it in each."""
-    name = "backbone.embedding.weight"
-    table = view_tensors(weights)[name]
-    onnx_type = {"float32": 1, "float16": 10, "int16": 16}[table.dtype.name]  # the last is bfloat16
-    return {name: onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(table, onnx_type)}
+def shared_weights(weights: Any, names: Iterable[str]) -> dict[str, Any]:
+    """These tensors of the weights file's content, as values that a session reads in place."""
+    tensors, types = view_tensors(weights), {"float32": 1, "float16": 10, "int16": 16}  # the last is bfloat16
+    view = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
+    return {name: view(tensors[name], types[tensors[name].dtype.name]) for name in names}
 
 
 def open_session(
@@ -153,10 +160,11 @@ def open_session(
     shared: Any = (),
     few_shapes: bool = False,
     prepare: bool = True,
+    library: str | None = None,
 ) -> Any:
     """A graph that is given as bytes reads `weights`, the weights file's content, and the values in
     `shared`. Both must outlive the session. Without `prepare`, weights are not widened and packed ahead,
-    which is faster for a single run."""
+    which is faster for a single run. `library` holds custom operators."""
     options = onnxruntime.SessionOptions()
     if weights is not None:
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
@@ -170,6 +178,9 @@ def open_session(
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():
         options.intra_op_num_threads = int(threads)
+    if library is not None:
+        options.register_custom_ops_library(library)
+    options.enable_cpu_mem_arena = prepare  # it would keep the memory of weights widened for one run
     options.add_session_config_entry("session.disable_prepacking", str(int(not prepare)))
     skipped = [] if prepare else ["ConstantFolding"]
     return onnxruntime.InferenceSession(

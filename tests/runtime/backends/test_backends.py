@@ -16,7 +16,7 @@ from mamba3_runtime.backends.pytorch import graphs
 from mamba3_runtime.backends.pytorch.graphs import bucket
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.folder import Bundle
-from tests.runtime.targets import ORT, TEXT_BUNDLE, TORCH_TARGETS, tokens
+from tests.runtime.targets import ORT, ORT_STANDARD, TEXT_BUNDLE, TORCH_TARGETS, tokens
 
 
 @given(st.integers(1, 1500), st.integers(1, 80), st.booleans())
@@ -63,7 +63,7 @@ def test_the_callers_torch_modes_change_nothing(target, runtime):
         assert run(other) == want
 
 
-@pytest.mark.parametrize("target", [ORT])
+@pytest.mark.parametrize("target", [ORT_STANDARD])
 def test_onnxruntime_copies_no_state_while_the_batch_stays_the_same(runtime, monkeypatch):
     streams, alone = [runtime.open() for _ in range(3)], runtime.open()
     runtime.feed(dict.fromkeys(streams, (1,)))
@@ -77,7 +77,7 @@ def test_onnxruntime_copies_no_state_while_the_batch_stays_the_same(runtime, mon
     assert old() is None  # the idle stream keeps only its own rows
 
 
-@pytest.mark.parametrize("target", [ORT])
+@pytest.mark.parametrize("target", [ORT_STANDARD])
 def test_one_stream_of_a_large_model_gets_one_session(target, judge, monkeypatch):
     monkeypatch.setattr(ort, "LARGE_WEIGHTS_BYTES", 0)
     with target.load(max_streams=1) as alone, target.load(max_streams=2) as pool:
@@ -105,7 +105,7 @@ def test_bound_state_gives_the_same_bits_as_plain_state(monkeypatch):
         return np.concatenate([*results, a.fork().feed([1]), runtime.restore(a.snapshot()).feed([2])])
 
     bundle = Bundle(ORT.bundle())
-    assert np.array_equal(run(Runtime(bundle, BoundOnTheHost(bundle, "cpu", 8))), run(ORT.load()))
+    assert np.array_equal(run(Runtime(bundle, BoundOnTheHost(bundle, "cpu", 8))), run(ORT_STANDARD.load()))
 
 
 @pytest.mark.filterwarnings("ignore:Specified provider")

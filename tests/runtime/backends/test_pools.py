@@ -11,6 +11,7 @@ from mamba3_model.inference.state_pool import StatePool
 from mamba3_plugins.cuda.queues import Queue, entered
 from mamba3_plugins.state import StateSpec
 from mamba3_runtime.backends.ort import StackPool
+from mamba3_runtime.backends.ort_cpu import HostPool
 from mamba3_runtime.backends.trt.pool import DevicePool
 from mamba3_runtime.bundle import snapshot
 from mamba3_runtime.bundle.manifest import LayerSpec, read_manifest, write_manifest
@@ -67,8 +68,9 @@ def test_a_pool_in_device_memory(ring_dtype, monkeypatch):
         pool.close()
 
 
-def test_a_pool_for_onnxruntime():
-    check_slots_are_independent(StackPool(layouts(None), 3))
+@pytest.mark.parametrize("pool", [StackPool, HostPool])
+def test_a_pool_for_onnxruntime(pool):
+    check_slots_are_independent(pool(layouts(None), 3))
 
 
 def test_the_manifest_and_snapshots_keep_any_layers_state(tmp_path):

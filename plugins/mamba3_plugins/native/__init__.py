@@ -1,0 +1,1 @@
+"""Native libraries that run the plugin node without Python."""

@@ -1,0 +1,56 @@
+// A linear layer in float32, on weights that stay as the bundle stores them: f32, f16 or bf16, and (out, in).
+//
+// So the weights are in memory once, and a step, which mostly waits for them, reads 16-bit ones in half the
+// time.
+#pragma once
+#include "matrix.h"
+#include "tasks.h"
+
+namespace mamba3::cpu {
+
+template <class T>
+struct Linear {
+  const float* x;     // (rows, depth)
+  const T* weight;    // (columns, depth)
+  const float* bias;  // (columns), or null
+  float* y;           // (rows, columns)
+  i64 rows, columns, depth;
+};
+
+// A task takes this many outputs. Up to FEW_ROWS, transposing their weights would cost more than it saves.
+constexpr i64 PANEL_COLUMNS = 64, FEW_ROWS = 16;
+// A transposed panel of this depth fills half of a small second-level cache.
+constexpr i64 PANEL_DEPTH = 512;
+
+template <class T>
+void linear_panel(const Linear<T>& l, i64 first) {
+  const i64 columns = least(PANEL_COLUMNS, l.columns - first);
+  const Input x = {l.x, l.depth};
+  const Matrix<const T> w = {l.weight + first * l.depth, l.depth};
+  const Output y = {l.y + first, l.columns};
+  if (l.rows <= FEW_ROWS || l.depth == 0) {
+    dots<T>({y, x, w, l.rows, columns, l.depth});
+  } else {
+    const Output panel = {task_scratch.reserve(PANEL_DEPTH * PANEL_COLUMNS), PANEL_COLUMNS};
+    for (i64 k = 0; k < l.depth; k += PANEL_DEPTH) {
+      const i64 depth = least(PANEL_DEPTH, l.depth - k);
+      transpose(panel, w.from(0, k), columns, depth, padded(columns));
+      multiply({y, plain(x.from(0, k)), panel, l.rows, columns, depth, k > 0});
+    }
+  }
+  if (!l.bias) return;
+  for (i64 row = 0; row < l.rows; ++row)
+    for (i64 j = 0, left = columns; left > 0; j += LANES, left -= LANES)
+      store(y[row] + j, load(y[row] + j, left) + load(l.bias + first + j, left), left);
+}
+
+template <class T>
+void linear(const Linear<T>& l, const Threads& threads) {
+  if (l.rows == 0) return;
+  share(threads, ceil_div(l.columns, PANEL_COLUMNS), l.rows * l.depth * PANEL_COLUMNS,
+        [&](i64 begin, i64 end) {
+          for (i64 panel = begin; panel < end; ++panel) linear_panel(l, panel * PANEL_COLUMNS);
+        });
+}
+
+}  // namespace mamba3::cpu

@@ -1,0 +1,182 @@
+"""The `onnxruntime` back end on a CPU: the plugin graph on our kernels where they can be had.
+
+One session serves every length, reads the weights in place, and updates the state in its slots.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from mamba3_plugins.cuda.cache import cached
+from mamba3_plugins.native.cpu import library
+from mamba3_plugins.native.cpu.graph import for_cpu, stored_matrices
+from mamba3_plugins.pools import PLAIN_TAG, Layout, Pool
+from mamba3_plugins.scan.shape import STATE_PARTS
+from mamba3_runtime.backends.ort import OrtBackend, open_session, shared_weights
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import (
+    EXPECTED,
+    GRAPH,
+    LANGUAGE_MODEL,
+    PLUGIN_GRAPH,
+    STEP_GRAPH,
+    WEIGHTS,
+    Manifest,
+)
+from mamba3_runtime.errors import BundleError
+
+_PROVIDERS = ["CPUExecutionProvider"]
+_log = logging.getLogger("mamba3_runtime")
+
+
+def open_on_cpu(bundle: Bundle, device: str, slots: int) -> OrtBackend:
+    """Our kernels if they build and pass their check, and otherwise the standard graphs."""
+    if has_plugin_nodes(bundle.manifest):
+        try:
+            return KernelBackend(bundle, slots, library.load())
+        except library.NoLibraryError as error:
+            _log.info("%s runs on standard operators, which are slower: %s", bundle.path, error)
+        except (BundleError, MemoryError):
+            raise
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class
+            warnings.warn(
+                f"{bundle.path} runs on standard operators, which are slower, since our CPU kernels failed: "
+                f"{error} (set {library.SWITCH}=0 not to try them)",
+                stacklevel=4,
+            )
+    return OrtBackend(bundle, device, slots)
+
+
+def has_plugin_nodes(manifest: Manifest) -> bool:
+    return {PLUGIN_GRAPH, EXPECTED} <= manifest.files.keys() and any(layer.shape for layer in manifest.layers)
+
+
+class HostPool(Pool):
+    """One array of (slots, rows, ...) for each state tensor. It grows as slots are first filled."""
+
+    def __init__(self, layouts: Sequence[Layout], slots: int) -> None:
+        super().__init__(layouts, slots)
+        self.arrays = [np.zeros((0, *shape), np.float32) for shape in self.shapes]
+        self._reach(0)
+
+    def clear(self, slot: int) -> None:
+        self._upload(slot, [0] * len(self.arrays))
+
+    def copy(self, source: int, target: int) -> None:
+        self._upload(target, [array[source] for array in self.arrays])
+
+    def _download(self, slot: int) -> list[np.ndarray]:
+        return [array[slot].copy() for array in self.arrays]
+
+    def _upload(self, slot: int, stored: list[Any]) -> None:
+        self._reach(slot)
+        for array, value in zip(self.arrays, stored, strict=True):
+            array[slot] = value
+
+    def _reach(self, slot: int) -> None:
+        if slot < (held := len(self.arrays[0])):
+            return
+        capacity = min(self.slots, max(slot + 1, 2 * held))
+        arrays = [_aligned_zeros((capacity, *shape)) for shape in self.shapes]
+        for new, old in zip(arrays, self.arrays, strict=True):
+            new[:held] = old
+        table, remaining = [], iter(arrays)
+        for layout in self.layouts:
+            addresses = [next(remaining).ctypes.data for _ in layout.parts]
+            if tuple(layout.parts) == STATE_PARTS:
+                table.append([PLAIN_TAG, capacity * layout.rows, *addresses])
+        self.arrays, self.table = arrays, np.array(table, np.int64)  # the graph's `pools` input
+
+
+def _aligned_zeros(shape: tuple[int, ...]) -> np.ndarray:
+    """On a cache line, which NumPy doesn't promise: a vector that straddles two is slower to load."""
+    memory = np.zeros((size := math.prod(shape)) + 16, np.float32)
+    return memory[-memory.ctypes.data % 64 // 4 :][:size].reshape(shape)
+
+
+class KernelBackend(OrtBackend):
+    pool: HostPool
+
+    def __init__(self, bundle: Bundle, slots: int, kernels: library.Library) -> None:
+        self._kernels = kernels
+        super().__init__(bundle, "cpu", slots)
+        files = [self.manifest.files[name] for name in (WEIGHTS, GRAPH, EXPECTED)]
+        key = "CPU kernels checked", kernels.sha256, self._graph_sha256, files, onnxruntime.__version__
+        cached(key, lambda: self._check(bundle))
+
+    def _open_sessions(self, bundle: Bundle) -> None:
+        for name in self.manifest.files.keys() & {GRAPH, STEP_GRAPH}:
+            bundle.check(name)  # a damaged bundle is refused whether or not this machine has a compiler
+        graph = for_cpu(bundle.read(PLUGIN_GRAPH))
+        self._graph_sha256 = hashlib.sha256(graph).hexdigest()
+        self._shared = shared_weights(
+            self._weights, stored_matrices(graph)
+        )  # or version 1.30 would copy them
+        self._scan = open_session(graph, _PROVIDERS, self._weights, self._shared, library=self._kernels.path)
+        self._step = self._scan
+        # State that no plugin node holds goes through the graph's inputs and outputs.
+        inputs = {value.name for value in self._scan.get_inputs()}
+        self._passed = {name: index for index, name in enumerate(self._state) if name in inputs}
+        self._fetches = self._outputs + [f"next_{name}" for name in self._passed]
+
+    def _make_pool(self, layouts: list[Layout]) -> Pool:
+        return HostPool(layouts, self.slots)
+
+    def _advance(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
+        pool = self.pool
+        feeds["slots"], feeds["pools"] = np.array(slots, np.int32), pool.table
+        if not self._passed:
+            return self._scan.run(self._fetches, feeds)
+        for name, index in self._passed.items():
+            rows, *shape = pool.shapes[index]
+            feeds[name] = pool.arrays[index][slots].reshape(len(slots) * rows, *shape)
+        results = self._scan.run(self._fetches, feeds)
+        for index, after in zip(self._passed.values(), results[len(self._outputs) :], strict=True):
+            pool.arrays[index][slots] = after.reshape(len(slots), *pool.shapes[index])
+        return results[: len(self._outputs)]
+
+    def _check(self, bundle: Bundle) -> bytes:
+        """Raise unless a scan and then a step give the standard graph's outputs and state."""
+        manifest, (expected, notes) = self.manifest, bundle.tensors(EXPECTED)
+        # The standard graph multiplies f16 weights in f16. Export notes the bounds that the model needs.
+        dtype, usual = ("f16", 3e-2) if manifest.dtype == "f16" else ("f32", 1e-4)
+        bound = 2 * notes.get("bounds", {}).get(dtype, usual)
+        standard = open_session(bundle.read(GRAPH), _PROVIDERS, self._weights, self._shared, prepare=False)
+
+        streams, time = expected[manifest.timed_input].shape[:2]
+        own, self.pool = self.pool, HostPool(self.pool.layouts, streams)
+        self.pool.clear(streams - 1)
+        state = [np.zeros((streams * rows, *shape), np.float32) for rows, *shape in self.pool.shapes]
+        specs = [spec for layer in manifest.layers for spec in layer.state_spec]
+        for length in (time, time if manifest.whole_calls else manifest.min_frames):
+            feeds = {spec.name: expected[spec.name] for spec in manifest.inputs}
+            feeds |= {x.name: feeds[x.name][:, :length] for x in manifest.inputs if x.per == "token"}
+            feeds["lengths"] = np.full(streams, length, np.int32)
+            if manifest.kind == LANGUAGE_MODEL:
+                feeds["positions"] = np.minimum(expected["positions"], length - 1)
+            outputs, state = self._execute(standard, feeds, state)
+            for name, got, want in zip(
+                self._outputs, self._advance(feeds, [*range(streams)]), outputs, strict=True
+            ):
+                if want.dtype.kind == "f":  # rounding can flip a chosen class
+                    _compare(name, got, want, bound)
+            for name, spec, got, want in zip(self._state, specs, self.pool.arrays, state, strict=True):
+                got, want = (np.exp(1j * x) if spec.periodic else x for x in (got.reshape(want.shape), want))
+                _compare(name, got, want, min(10 * bound, 0.1))
+        self.pool = own
+        return b"passed"
+
+
+def _compare(name: str, got: np.ndarray, want: np.ndarray, bound: float) -> None:
+    wide = np.promote_types(want.dtype, np.float64)
+    distance = np.linalg.norm(got.astype(wide) - want) if got.shape == want.shape else math.inf
+    if not (error := distance / max(float(np.linalg.norm(want.astype(wide))), 1e-30)) <= bound:
+        raise RuntimeError(f"{name} differs from the standard graph's (error {error:.1e}, bound {bound:.1e})")
