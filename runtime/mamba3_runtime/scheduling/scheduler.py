@@ -174,6 +174,7 @@ class Session:
     def __init__(self, scheduler: Scheduler, state: SessionState) -> None:
         """Use `Scheduler.open`."""
         self._manifest, self._worker, self._state = scheduler.runtime.manifest, scheduler._worker, state
+        self._runtime = scheduler.runtime
         if state.persistent:
             with self._worker.quota.reserve(sessions=1):
                 self._worker.post(self._worker.adopt, state)
@@ -195,6 +196,8 @@ class Session:
         With `reset` the call starts from zero state, and with `close` the session ends once it has run.
         """
         inputs, length = check_inputs(self._manifest, inputs)
+        if self._manifest.whole_calls:  # the worker can't cut it to the back end's limit
+            self._runtime._batcher.check([inputs])
         size = size_in_bytes(self._manifest.outputs, length, last_only)
         if size > MAX_RESULT_BYTES:
             raise ValueError(

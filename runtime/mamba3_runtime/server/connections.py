@@ -46,8 +46,11 @@ def configure(app: ASGIApp, max_queue: int, header_seconds: float) -> uvicorn.Co
             super().connection_made(transport)
             self.header_timer = self.loop.call_later(header_seconds, transport.abort)
             if len(self.connections) > max_connections:
-                idle = (other for other in self.connections if isinstance(other, Connection) and other.idle)
-                self.connections.discard(oldest := min(idle, key=lambda other: other.header_timer.when()))
+                others = [other for other in self.connections if isinstance(other, Connection)]
+                idle = [other for other in others if other.idle]
+                uploading = [other for other in others if not other.idle and other.cycle.more_body]
+                crowd = max(idle, uploading, key=len)  # so that a flood of one kind spares the other
+                self.connections.discard(oldest := min(crowd, key=lambda other: other.header_timer.when()))
                 oldest.transport.abort()
 
         def data_received(self, data: bytes) -> None:

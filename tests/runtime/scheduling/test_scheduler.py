@@ -404,3 +404,21 @@ def test_in_a_forked_process_everything_is_refused_at_once(rig):
     process.kill()
     assert process.exitcode == 0
     assert scheduler.healthy and ids_of(generation) == solo_tokens([1], 2)
+
+
+def test_a_call_that_cannot_be_cut_to_the_engines_limit_is_refused_and_costs_no_state():
+    import torch
+
+    from mamba3_model import Mamba3
+    from mamba3_runtime import Runtime
+
+    with Runtime.from_module(Mamba3(8, d_state=8, headdim=8), torch.zeros(2, 5, 8)) as runtime:
+        object.__setattr__(runtime.manifest, "whole_calls", True)
+        runtime._backend.max_time = 4
+        with Scheduler(runtime) as scheduler:
+            session = scheduler.open()
+            session.feed(np.ones((4, 8))).result()
+            with pytest.raises(ValueError, match="can't be cut"):
+                session.feed(np.ones((5, 8))).result()
+            session.feed(np.ones((1, 8))).result()
+            assert session.length == 5

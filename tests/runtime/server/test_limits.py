@@ -95,6 +95,15 @@ def test_idle_connections_make_way_for_new_ones(embedded, dial, monkeypatch):
     assert read(busy)[0] == it.server.infer(b"a")[0] == 200
 
 
+def test_unfinished_bodies_make_way_for_new_connections(embedded, dial, monkeypatch):
+    monkeypatch.setattr(connections, "_SPARE_CONNECTIONS", 4)
+    server = embedded(max_queue=2).server
+    for _ in range(6):
+        waiting = dial(server, head(INFER, 9).replace(b"Host", b"Expect: 100-continue\r\nHost"))
+        assert waiting.recv(12) == b"HTTP/1.1 100"
+    assert server.send("/health")[0] == server.infer(b"a")[0] == 200
+
+
 def test_an_unread_response_stays_counted_until_its_client_is_dropped(embedded, dial):
     it = embedded(limits={"upload_seconds": 1})
     body = json.dumps(inference(b"a" * 30_000, binary_data_output=True)).encode()
