@@ -195,7 +195,7 @@ def configured(adapter, folder, **changes):
     ids=lambda pattern: pattern[:20],
 )
 def test_a_hostile_pattern_is_refused_or_matches_nothing(adapter, tmp_path, monkeypatch, key, pattern):
-    monkeypatch.setattr("mamba3_model.checkpoint.adapters.MAX_PATTERN_SECONDS", 0.2)
+    monkeypatch.setattr("mamba3_files.adapters.MAX_PATTERN_SECONDS", 0.2)
     try:
         model = merged(configured(adapter, tmp_path, **{key: {pattern: 1}}))
     except ValueError as refusal:
