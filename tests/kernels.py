@@ -46,7 +46,7 @@ class Bench:
             assert (block[:GUARD] == 255).all() and (block[-GUARD:] == 255).all(), "guard bytes changed"
 
     def use(self, route, shape, dtype):
-        if reason := routes.refusal(route, shape, dtype, self.device.target):
+        if reason := routes.Route(route, shape, dtype).refusal(self.device.target):
             pytest.skip(reason)
         self._monkeypatch.setenv("MAMBA3_ROUTE", route)
 

@@ -17,12 +17,14 @@ def cases(*rows):
     )
 
 
-each_route = cases(
-    ("small", "general", SMALL, "f32"),
+TENSOR_ROUTES = [
+    ("small", "wgmma", SMALL, "f32"),
     ("siso", "wgmma", SISO, "bf16"),
     ("mimo", "wgmma", MIMO, "bf16"),
     ("siso", "mma", SISO, "f16"),
-)
+]
+each_tensor_route = cases(*TENSOR_ROUTES)
+each_route = cases(("small", "general", SMALL, "f32"), *TENSOR_ROUTES)
 
 each_shape = cases(
     *(
@@ -45,4 +47,9 @@ each_shape = cases(
     ),
     ("10-heads", "mma", LayerShape(10, 64, 64, 32, groups=5, is_mimo=True), "bf16"),
     ("odd-width", "wgmma", LayerShape(3, 64, 128, 64, rank=2, is_mimo=True, out_norm=True), "bf16"),
+    ("P16N16", "mma", LayerShape(3, 16, 16, 4, rank=4, is_mimo=True), "bf16"),
+    ("P24N32", "wgmma", LayerShape(3, 24, 32, 8), "f16"),
+    ("P96N8", "wgmma", LayerShape(2, 96, 8, 4, rank=2, is_mimo=True, out_norm=True), "bf16"),
+    ("P128N96", "mma", LayerShape(3, 128, 96, 24), "f16"),
+    ("siso", "wgmma", SISO, "f32"),
 )

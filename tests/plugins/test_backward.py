@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 from mamba3_model import LayerState, Mamba3
 from mamba3_model.ops.reference import scan_chunked, scan_packed
 from mamba3_model.ops.scan import scan
-from mamba3_plugins.scan import backward, forward, routes
-from tests.plugins.shapes import SISO, cases, each_route, each_shape
+from mamba3_plugins.scan import backward, routes
+from tests.plugins.shapes import SISO, cases, each_route, each_shape, each_tensor_route
 from tests.support import error
 
 BOUND = {"f32": 1e-4, "f16": 1e-2, "bf16": 7e-2}
@@ -52,7 +52,7 @@ def test_unusual_shapes_and_sliced_inputs(bench, route, shape, dtype):
 @each_route
 def test_ragged_rows_with_garbage_for_padding(bench, route, shape, dtype):
     bench.use(route, shape, dtype)
-    chunk = 16 if route == "general" else routes.chunk_tokens(shape)
+    chunk = 16 if route == "general" else 64 // shape.rank
     lengths = [0, 1, 2, *(n * chunk + off for n in (1, 2) for off in (-1, 0, 1))]
     proj, params, state = bench.inputs(shape, dtype, len(lengths), max(lengths))
     for row, length in enumerate(lengths):
@@ -73,14 +73,29 @@ def test_a_loss_on_the_output_alone_or_on_the_state_alone(bench, route, shape, d
 @each_route
 def test_a_large_batch_goes_in_slices_that_share_a_workspace(bench, route, shape, dtype, monkeypatch):
     bench.use(route, shape, dtype)
-    size, inputs = (shape, dtype, bench.device.target, route, 5, 70), bench.inputs(shape, dtype, 5, 70)
+    size, inputs = (
+        (routes.Route(route, shape, dtype), bench.device.target, 5, 70),
+        bench.inputs(shape, dtype, 5, 70),
+    )
     whole = backward.plan(*size)
     monkeypatch.setattr(backward, "plan", backward.plan.__wrapped__)
     monkeypatch.setattr(backward, "SLICED_FROM_BYTES", 0)
-    monkeypatch.setattr(forward, "resident_blocks", lambda target: 2 * shape.heads)
+    monkeypatch.setattr(backward, "_rows_at_once", lambda *_: 2)
     assert backward.plan(*size).workspace_bytes < whole.workspace_bytes / 2
     for lengths in (None, torch.tensor([70, 3, 0, 64, 69])):
         compare(shape, dtype, *inputs, lengths)
+
+
+@each_tensor_route
+def test_long_rows_are_cut_into_segments(bench, route, shape, dtype):
+    bench.use(route, shape, dtype)
+    chunk = 64 // shape.rank
+    time = 12 * chunk - 5
+    plan = backward.plan(routes.Route(route, shape, dtype), bench.device.target, 2, time)
+    assert plan.launches[0].values["segments"] == 3
+    proj, params, state = bench.inputs(shape, dtype, 2, time)
+    compare(shape, dtype, proj, params, state, torch.tensor([time, 4 * chunk]))
+    compare(shape, dtype, proj[:1], params, None, edges=torch.tensor([0, 4 * chunk + 1, time]), through=[0])
 
 
 @each_route

@@ -5,6 +5,7 @@ import torch
 
 from mamba3_model import mamba2_scan
 from mamba3_plugins.scan import qualify
+from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import Mamba2Shape
 from tests.kernels import SCAN_BOUND, TORCH_DTYPES
 from tests.plugins.shapes import cases
@@ -61,7 +62,7 @@ def test_the_kernels(bench, route, shape, dtype, time):
 @pytest.mark.gpu
 @pytest.mark.parametrize("training", [False, True])
 def test_the_first_use_check(gpu_bench, training):
-    assert qualify._compare(gpu_bench.device, WIDE, "f16", "mma", training) == ""
+    assert qualify._compare(gpu_bench.device, Route("mma", WIDE, "f16"), training) == ""
 
 
 def test_pieces_defaults_and_a_skip_for_each_channel():

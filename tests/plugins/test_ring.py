@@ -11,7 +11,7 @@ from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_plugins.pools import RingLayout
-from mamba3_plugins.scan import routes
+from mamba3_plugins.scan import sizes
 from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import SCAN_BOUND, assert_close, settled
 from tests.plugins.shapes import SISO, SMALL, cases, each_route
@@ -74,7 +74,7 @@ def test_any_mix_of_steps_scans_and_settling(bench, route, shape, dtype, state_d
 )
 def test_steps_go_round_the_ring_and_settle_from_every_place(bench, route, shape, dtype):
     bench.use(route, shape, dtype)
-    places = 2 * routes.ring_tokens(shape) + 1
+    places = 2 * sizes.ring_tokens(shape) + 1
     streams = Streams(bench, shape, dtype, slots=places)
     for first in range(places):
         streams.feed(list(range(first, places)), [1] * (places - first))

@@ -1,5 +1,6 @@
 """Admission, the first-use check, launch lists, compilation and the cache."""
 
+import itertools
 import re
 from dataclasses import replace
 
@@ -12,6 +13,7 @@ from mamba3_plugins.cuda import cache, compiler
 from mamba3_plugins.cuda.launch import Target
 from mamba3_plugins.scan import backward, forward, qualify, routes
 from mamba3_plugins.scan.loader import Scan
+from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import LayerShape
 from tests.plugins.shapes import MIMO, SISO, SMALL
 from tests.twin import Twin
@@ -25,12 +27,24 @@ def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("MAMBA3_CACHE", str(tmp_path / "cache"))
 
 
+def admitted(*args, **options):
+    return [route.name for route in routes.admitted(*args, **options)]
+
+
 def test_admission():
-    assert routes.admitted(SISO, "bf16", H200) == ["wgmma", "mma", "general"]
+    for shape, dtype in [(SISO, "bf16"), (SISO, "f32"), (SMALL, "bf16")]:
+        assert admitted(shape, dtype, H200, training=True) == ["wgmma", "mma", "general"]
     for arch in (80, 86, 87, 89, 120):
-        assert routes.admitted(MIMO, "f16", Target(arch, 16)) == ["mma", "general"]
-    for shape, dtype, arch in [(SISO, "f32", 90), (SMALL, "bf16", 90), (SISO, "f16", 75)]:
-        assert routes.admitted(shape, dtype, Target(arch, 16)) == ["general"]
+        for p, n, training in itertools.product(range(2, 129, 6), range(2, 129, 6), (False, True)):
+            shape = LayerShape(2, p, n, n // 2, rank=4, is_mimo=True, out_norm=True)
+            assert admitted(shape, "f16", Target(arch, 16), training=training) == ["mma", "general"]
+    odd, wide, rank_3 = replace(SISO, head_dim=63), replace(SISO, state_size=130), replace(MIMO, rank=3)
+    for shape, dtype, arch in [
+        (SISO, "f32", 89),
+        (SISO, "f16", 75),
+        *((x, "f16", 90) for x in (odd, wide, rank_3)),
+    ]:
+        assert admitted(shape, dtype, Target(arch, 16)) == ["general"]
 
 
 @pytest.mark.parametrize(
@@ -53,9 +67,9 @@ def test_refusals_name_their_cause(arch, shape, dtype, route, message):
 def test_sound_routes_pass_the_first_use_check_once(bench, empty_cache, monkeypatch, route, dtype, training):
     bench.use(route, SISO, dtype)
     monkeypatch.setattr(qualify, "QUALIFIED", set())
-    assert qualify.fault(bench.device, SISO, dtype, route, training) == ""
+    assert qualify.fault(bench.device, Route(route, SISO, dtype), training) == ""
     monkeypatch.setattr(qualify, "_compare", lambda *_: pytest.fail("checked twice"))
-    assert qualify.fault(bench.device, SISO, dtype, route, training) == ""
+    assert qualify.fault(bench.device, Route(route, SISO, dtype), training) == ""
 
 
 def test_a_route_that_computes_wrongly_is_passed_over(empty_cache):
@@ -65,27 +79,28 @@ def test_a_route_that_computes_wrongly_is_passed_over(empty_cache):
                 super().launch(launch, args, stream)
 
     with pytest.warns(RuntimeWarning, match="mma route failed its check.*is off by"):
-        assert Scan(Faulty(80), SISO, "f16").route == "general"
+        assert Scan(Faulty(80), SISO, "f16").route.name == "general"
 
 
 @given(
-    st.sampled_from([SISO, MIMO, replace(SISO, heads=64)]),
+    st.sampled_from([SISO, MIMO, SMALL, replace(SISO, heads=64), replace(SISO, head_dim=128)]),
     st.integers(0, 300),
     st.integers(0, 20000),
     st.booleans(),
 )
 def test_plans_cover_their_rows_within_the_workspace_bound(shape, batch, time, packed):
-    plan = forward.plan(shape, "bf16", H200, "wgmma", batch, time, packed)
-    assert plan.workspace_bytes <= forward.workspace_bound(shape, H200, "wgmma", batch * time)
+    route = Route("wgmma", shape, "bf16")
+    plan = forward.plan(route, H200, batch, time, packed)
+    assert plan.workspace_bytes <= forward.workspace_bound(route, H200, batch * time)
     for launch in plan.launches:
-        assert launch.blocks > 0 and launch.kernel in forward.kernels(shape, "bf16", "wgmma")
+        assert launch.blocks > 0 and launch.kernel in forward.kernels(route)
         if time > 1:
             segments, tokens = launch.values["segments"], launch.values["segment_tokens"]
             assert (segments - 1) * tokens < time <= segments * tokens
 
 
 def test_a_misspelt_parameter_is_refused_before_anything_runs():
-    plan = forward.plan(SISO, "bf16", H200, "wgmma", 2, 100)
+    plan = forward.plan(Route("wgmma", SISO, "bf16"), H200, 2, 100)
     with pytest.raises(TypeError, match="scan_tensor: no parameter is named d_out or lenghts"):
         plan.run(None, 0, proj=16, lenghts=32, d_out=48)
     with pytest.raises(TypeError, match="no parameter is named omeag"):
@@ -94,7 +109,7 @@ def test_a_misspelt_parameter_is_refused_before_anything_runs():
 
 def test_a_grid_past_the_limit_is_refused():
     with pytest.raises(ValueError, match="split its batch"):
-        forward.plan(SISO, "bf16", H200, "general", 2**30, 1)
+        forward.plan(Route("general", SISO, "bf16"), H200, 2**30, 1)
 
 
 @pytest.mark.parametrize("arch", SHARED_BYTES)
@@ -105,7 +120,7 @@ def test_every_kernel_compiles_and_fits(arch):
     plans += [dense.matvec(kind, dtype, 8, 768, False, 1e-5) for kind in ("gate", "add")]
     kernels = {launch.kernel for plan in plans for launch in plan.launches}
     for route in routes.admitted(shape, dtype, Target(arch, 1)):
-        kernels |= {*forward.kernels(shape, dtype, route), *backward.kernels(shape, dtype, route).values()}
+        kernels |= {*forward.kernels(route), *backward.kernels(route).values()}
     for kernel in kernels:
         code, report = compiler.compile_kernel(kernel, arch)
         assert code.startswith(b"\x7fELF") and kernel.shared_bytes <= SHARED_BYTES[arch]

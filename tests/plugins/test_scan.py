@@ -10,10 +10,11 @@ from mamba3_model.ops import gpu
 from mamba3_model.ops.scan import scan
 from mamba3_plugins.cuda import compiler
 from mamba3_plugins.pools import PLAIN_TAG
-from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan import forward
 from mamba3_plugins.scan.loader import load_scan
 from tests.kernels import SCAN_BOUND, assert_close
 from tests.plugins.shapes import SISO, SMALL, cases, each_route, each_shape
+from tests.support import error
 
 
 def rows_of(state, *rows):
@@ -59,15 +60,25 @@ def test_any_cut_matches_the_whole(bench, route, shape, dtype):
 @each_route
 def test_degenerate_lengths(bench, route, shape, dtype):
     bench.use(route, shape, dtype)
-    chunk = 16 if route == "general" else routes.chunk_tokens(shape)
+    chunk = 16 if route == "general" else 64 // shape.rank
     for time in [0, 1, 2, *(n * chunk + off for n in (1, 2) for off in (-1, 0, 1))]:
         bench.compare(shape, dtype, *bench.inputs(shape, dtype, 1, time, seed=time))
 
 
 @each_route
+def test_a_call_that_wants_no_state_gives_the_same_output(bench, route, shape, dtype):
+    bench.use(route, shape, dtype)
+    proj, params, _ = bench.inputs(shape, dtype, 2, 8 * 64 // shape.rank + 3)
+    for time, lengths in ((1, None), (proj.shape[1], torch.tensor([proj.shape[1], 0]))):
+        out, state = scan(proj[:, :time], params, shape, None, lengths, keep_state=False)
+        want = bench.compare(shape, dtype, proj[:, :time], params, None, lengths)[0]
+        assert state is None and error(out, want) <= (SCAN_BOUND[dtype] if time == 1 else 0)
+
+
+@each_route
 def test_long_rows_are_cut_into_segments(bench, route, shape, dtype):
     bench.use(route, shape, dtype)
-    chunk = routes.chunk_tokens(shape)
+    chunk = 64 // shape.rank
     time = 12 * chunk - 5
     if route != "general":
         assert load_scan(bench.device, shape, dtype).forward(2, time).launches[-1].values["segments"] == 3
@@ -160,7 +171,7 @@ def test_no_length_compiles_anything(bench, route, shape, dtype, monkeypatch):
     proj, params, state = bench.inputs(shape, dtype, 1, 200)
     for time in range(1, 201):
         assert {launch.kernel for launch in loaded.forward(1, time).launches} <= {
-            *forward.kernels(shape, dtype, route)
+            *forward.kernels(loaded.route)
         }
         if proj.is_cuda:
             assert scan(proj[:, :time], params, shape, state)[0].isfinite().all()

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 _Module = TypeVar("_Module", bound=nn.Module)
 
 _METHODS = ("forward", "step", "_preprocess", "_postprocess")
-_OUR_NAMES = ("shape", "stream", "scan_parameters", "run_scan", "state_spec")
+_OUR_NAMES = ("shape", "stream", "scan_parameters", "run_scan", "_project_and_scan", "state_spec")
 _HARMLESS = ("__init__", "__repr__", "extra_repr")
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 

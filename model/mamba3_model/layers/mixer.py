@@ -148,11 +148,13 @@ class Mamba3(nn.Module):
         """The small parameters, named and ordered as in `shape.parameters`."""
         return {name: attrgetter(name)(self) for name in self.shape.parameters}
 
-    def run_scan(self, proj: Tensor, state: Any, lengths: Any, cu_seqlens: Any) -> tuple[Tensor, LayerState]:
+    def run_scan(
+        self, proj: Tensor, state: Any, lengths: Any, cu_seqlens: Any, keep_state: bool = True
+    ) -> tuple[Tensor, Any]:
         """The part of `stream` between `in_proj` and `out_proj`."""
         if substitute.scan is not None:
             return substitute.scan(self, proj, state, lengths, cu_seqlens)
-        return scan(proj, self.scan_parameters(), self.shape, state, lengths, cu_seqlens)
+        return scan(proj, self.scan_parameters(), self.shape, state, lengths, cu_seqlens, keep_state)
 
     def stream(
         self,
@@ -167,11 +169,16 @@ class Mamba3(nn.Module):
         the right (`lengths`), or packed into a batch of 1 (`cu_seqlens`) with one state row each.
         Raises ValueError for a wrong shape, device or length.
         """
+        return self._project_and_scan(u, state, lengths, cu_seqlens, keep_state=True)
+
+    def _project_and_scan(
+        self, u: Tensor, state: Any, lengths: Any, cu_seqlens: Any, keep_state: bool
+    ) -> tuple[Tensor, Any]:
         if u.ndim != 3 or u.shape[-1] != self.d_model:
             raise ValueError(f"the input must have shape (batch, time, {self.d_model}), not {tuple(u.shape)}")
         if lengths is not None and torch.is_grad_enabled():  # NaN padding would reach in_proj's gradient
             u = zero_padding(u, lengths)
-        y, after = self.run_scan(self.in_proj(u), state, lengths, cu_seqlens)
+        y, after = self.run_scan(self.in_proj(u), state, lengths, cu_seqlens, keep_state)
         return self.out_proj(y), after
 
     def forward(
@@ -195,7 +202,9 @@ class Mamba3(nn.Module):
             check_integers("seq_idx", seq_idx, tuple(u.shape[:2]))
             starts = F.pad(seq_idx.diff() != 0, (1, 0), value=True).flatten().nonzero()[:, 0]
             u, size, cu_seqlens = u.flatten(0, 1)[None], u.shape, F.pad(starts, (0, 1), value=seq_idx.numel())
-        if inference_params is None:
+        if inference_params is None and type(self).stream is Mamba3.stream:
+            y, state = self._project_and_scan(u, state, lengths, cu_seqlens, keep_state=return_state)
+        elif inference_params is None:
             y, state = self.stream(u, state, lengths, cu_seqlens)
         elif state is not None or lengths is not None or return_state:
             raise ValueError("inference_params holds the state, so leave out state, lengths and return_state")

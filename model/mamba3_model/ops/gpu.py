@@ -30,13 +30,23 @@ def device_of(tensor: Tensor) -> Device | None:
 def scan_for(proj: Tensor, shape: LayerShape) -> Scan | None:
     """The compiled scan for this input, or None if the kernels do not take its device or dtype."""
     device = device_of(proj) if proj.dtype in DTYPES else None
-    return None if device is None else load_scan(device, shape, DTYPES[proj.dtype])
+    return None if device is None else load_scan(device, shape, DTYPES[proj.dtype], _precision())
+
+
+def _precision() -> str:
+    """What the user allows float32 matrix products, by either of torch's two ways to say so."""
+    if torch.backends.cuda.matmul.fp32_precision != "tf32":
+        return "highest"
+    return "medium" if torch.backends.mkldnn.matmul.fp32_precision == "bf16" else "high"  # type: ignore[attr-defined]
 
 
 def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
-    """Launch with `values` as the fields of the kernels' Args. Tensors must be contiguous, on one device."""
+    """Launch with `values` as the fields of the kernels' Args. Tensors must be contiguous.
+
+    The first tensor chooses the GPU, the stream and the workspace. Others may be in pinned host memory.
+    """
     fields: dict[str, Any] = {}
-    for name, value in values.items():  # one plain loop, as small calls are bound by the host's time
+    for name, value in reversed(values.items()):  # one plain loop: small calls are bound by the host's time
         if isinstance(value, Tensor):
             like, fields[name] = value, value.data_ptr()
         else:

@@ -35,10 +35,12 @@ def scan(
     state: Sequence[Tensor] | None = None,
     lengths: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
-) -> tuple[Tensor, LayerState]:
+    keep_state: bool = True,
+) -> tuple[Tensor, Any]:
     """Map (batch, time, width) to (batch, time, inner) and the next state. `state` is left as it was.
 
     Rows are whole, padded (`lengths`), or packed into a batch of 1 (`cu_seqlens`) with a state row each.
+    Without `keep_state` the next state may be None, which for short rows saves most of the kernels' traffic.
     """
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
     if traced or (proj.is_cuda and type(proj) is not Tensor):  # it may hold no data
@@ -46,10 +48,11 @@ def scan(
     ordered = [params[name] for name in shape.parameters]
     check_scan(shape, proj, ordered, state, lengths, cu_seqlens)
     if kernels := gpu.scan_for(proj, shape):
-        out, *after = kernel_scan.KernelScan.apply(kernels, lengths, cu_seqlens, proj, *ordered, *state or ())
+        call = kernels, keep_state, lengths, cu_seqlens
+        out, *after = kernel_scan.KernelScan.apply(*call, proj, *ordered, *state or ())
     else:
         out, *after = reference_scan.forward(shape, proj, ordered, state, lengths, cu_seqlens)
-    return out, LayerState(*after)
+    return out, LayerState(*after) if after else None
 
 
 def scan_operator(

@@ -19,9 +19,9 @@ DEVICE float widen(T x) { return as_float(u32(x) << 16); }
 DEVICE T narrow(float x) { return float_to_bf16(x); }
 #endif
 
-// The two 16-bit elements of a word.
-DEVICE float low(u32 word) { return widen(T(word & 0xffff)); }
-DEVICE float high(u32 word) { return DTYPE == BF16 ? as_float(word & 0xffff0000) : widen(T(word >> 16)); }
+// The two 16-bit elements of a word. In a float32 kernel they are bf16.
+DEVICE float low(u32 word) { return DTYPE == F16 ? f16_to_float(u16(word)) : as_float(word << 16); }
+DEVICE float high(u32 word) { return DTYPE == F16 ? f16_to_float(word >> 16) : as_float(word & 0xffff0000); }
 
 #define CEIL_DIV(x, y) (((x) + (y) - 1) / (y))
 
@@ -41,6 +41,14 @@ template <int LANES = 32>
 DEVICE float lane_sum(float x) {
 #pragma unroll
   for (int mask = LANES / 2; mask; mask /= 2) x += shuffle_xor(x, mask);
+  return x;
+}
+
+// The sum over all lanes that are a multiple of STRIDE apart, in all of them.
+template <int STRIDE>
+DEVICE float strided_sum(float x) {
+#pragma unroll
+  for (int mask = STRIDE; mask < 32; mask *= 2) x += shuffle_xor(x, mask);
   return x;
 }
 

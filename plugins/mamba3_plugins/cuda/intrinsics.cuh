@@ -3,6 +3,7 @@
 #pragma once
 #include "cuda/types.cuh"
 
+#define HAS_MMA (__CUDA_ARCH__ >= 800)
 #define DEVICE __device__ __forceinline__
 #define KERNEL(threads, blocks) extern "C" __global__ void __launch_bounds__(threads, blocks)
 
@@ -71,6 +72,9 @@ DEVICE void await_copies() {
 #endif
 }
 
+// For integers only, whose sum does not depend on the order.
+DEVICE void atomic_add(i64& to, i64 x) { atomicAdd(reinterpret_cast<u64*>(&to), u64(x)); }
+
 DEVICE float as_float(u32 bits) { return __uint_as_float(bits); }
 DEVICE u32 as_bits(float x) { return __float_as_uint(x); }
 DEVICE float inverse_sqrt(float x) { return rsqrtf(x); }
@@ -111,7 +115,8 @@ DEVICE u16 float_to_bf16(float x) {
 #endif
 }
 
-#if DTYPE != F32 && __CUDA_ARCH__ >= 800
+#if __CUDA_ARCH__ >= 800
+// The 16-bit type of matrix operands. Those of float32 kernels are bf16.
 #if DTYPE == F16
 #define HALF "f16"
 #else
@@ -174,31 +179,43 @@ DEVICE void store_matrices(const u32 (&m)[4], void* fixed, u32 bytes) {
                : "memory");
 }
 
-// d (64 x 64) = a (64 x 16) b (16 x 64), plus d if `add`, across four warps and asynchronously. b points
-// into rows of 128 swizzled bytes, which run along b's columns if TRANSPOSE and along its depth otherwise.
-template <bool TRANSPOSE>
-DEVICE void wgmma(float (&d)[8][4], const u32 (&a)[4], const void* b, bool add) {
-  // A 128-byte swizzle, and 1024 bytes per 8 rows. As in shared_address(), b's own part is an immediate.
-  u32 start = (shared_address(shared_bytes) >> 4 & 0x3fff) | 64 << 16;
+// d (64 x 8 TILES) = a (64 x 16) b (16 x 8 TILES), plus d if `add`, across four warps and asynchronously. b
+// points into swizzled rows of ROW_BYTES, which run along b's columns if TRANSPOSE and along its depth
+// otherwise.
+template <bool TRANSPOSE, int ROW_BYTES, int TILES>
+DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool add) {
+  // Both strides are eight rows. As in shared_address(), b's own part is an immediate.
+  constexpr u32 STRIDE = ROW_BYTES / 2, SWIZZLE = ROW_BYTES == 128 ? 1 : ROW_BYTES == 64 ? 2 : 3;
+  u32 start = (shared_address(shared_bytes) >> 4 & 0x3fff) | STRIDE << 16;
   u64 descriptor;
   asm("mov.b32 %0, %0;" : "+r"(start));
-  asm("mov.b64 %0, {%1, 0x40000040};" : "=l"(descriptor) : "r"(start + shared_offset(b) / 16));
+  asm("mov.b64 %0, {%1, %2};"
+      : "=l"(descriptor)
+      : "r"(start + shared_offset(b) / 16), "n"(SWIZZLE << 30 | STRIDE));
 #define QUAD(use, i) use(d[i][0]), use(d[i][1]), use(d[i][2]), use(d[i][3])
-#define PRODUCT(use, adds)                                                                           \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n64k16.f32." HALF "." HALF                           \
-               "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                             \
-               "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31},"                   \
-               "{%32,%33,%34,%35}, %36, " adds ", 1, 1, %37;"                                        \
-               : QUAD(use, 0), QUAD(use, 1), QUAD(use, 2), QUAD(use, 3), QUAD(use, 4), QUAD(use, 5), \
-                 QUAD(use, 6), QUAD(use, 7)                                                          \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSE))    \
+#define D16(use) QUAD(use, 0), QUAD(use, 1)
+#define D32(use) D16(use), QUAD(use, 2), QUAD(use, 3)
+#define D64(use) D32(use), QUAD(use, 4), QUAD(use, 5), QUAD(use, 6), QUAD(use, 7)
+#define ISSUE(n, text, use)                                                                       \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF text               \
+               : D##n(use)                                                                        \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "n"(int(TRANSPOSE)) \
                : "memory")
-  if (add)
-    PRODUCT("+f", "1");
-  else
-    PRODUCT("=f", "0");  // so that d holds no registers before this
+// Without `add`, d is only written, so that it holds no registers before this.
+#define PRODUCT(n, operands, transpose)                     \
+  if constexpr (8 * TILES == n) {                           \
+    if (add)                                                \
+      ISSUE(n, operands ", 1, 1, 1, " transpose ";", "+f"); \
+    else                                                    \
+      ISSUE(n, operands ", 0, 1, 1, " transpose ";", "=f"); \
+  }
+  PRODUCT(16, "{%0,%1,%2,%3,%4,%5,%6,%7}, {%8,%9,%10,%11}, %12", "%13")
+  PRODUCT(32, "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15}, {%16,%17,%18,%19}, %20", "%21")
+  PRODUCT(64,
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
+          "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
+          "%37")
 #undef PRODUCT
-#undef QUAD
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

@@ -74,7 +74,8 @@ class Kernel:
     @functools.cached_property
     def fields(self) -> tuple[tuple[str, ...], struct.Struct]:
         """The names and binary layout of `struct Args`, read from the source so that they can't disagree."""
-        text, codes, struct_name = re.sub(r"//.*", "", "\n".join(self.files.values())), {}, "Args"
+        text, struct_name = re.sub(r"//.*", "", "\n".join(self.files.values())), "Args"
+        codes: dict[str, str] = {}
         while struct_name:
             ((struct_name, body),) = re.findall(rf"struct {struct_name}(?: : (\w+))? {{(.*?)}};", text, re.S)
             own = {}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
-from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan import forward, sizes
 from mamba3_plugins.scan.shape import LayerShape
 from mamba3_plugins.state import StateSpec
 
@@ -50,7 +50,7 @@ class RingLayout:
     @property
     def parts(self) -> dict[str, tuple[int, ...]]:
         """The shape of each float32 tensor that stores one row. All zeros is a new stream."""
-        floats = ceil_div(self._elements, 64) * 16 * self._type.itemsize + routes.ring_floats(self.shape)
+        floats = ceil_div(self._elements, 64) * 16 * self._type.itemsize + sizes.ring_floats(self.shape)
         return self.shape.state | {"ssm": (self.shape.heads, floats)}
 
     def flush(self, rows: int) -> Plan:

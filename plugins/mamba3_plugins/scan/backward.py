@@ -1,4 +1,4 @@
-"""The launch list of the backward scan. backward.cuh describes its kernels and buffers."""
+"""The launch list of the backward scan. gradients/backward.cuh describes its kernels and buffers."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import math
 from dataclasses import replace
 
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, Target, ceil_div
-from mamba3_plugins.scan import forward, routes
+from mamba3_plugins.scan import forward, sizes
+from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 
 SUMMED_HEADS = 8
@@ -16,49 +17,54 @@ SLICED_FROM_BYTES = 256 << 20  # of workspace
 
 
 def _general_bytes(shape: LayerShape, tokens: int) -> int:
-    wide, narrow = routes.padded(shape.state_size), routes.padded(shape.head_dim)
-    return routes.tile_bytes(shape, tokens) + 8 * tokens * shape.rank * (wide + narrow)
+    wide, narrow = sizes.padded(shape.state_size), sizes.padded(shape.head_dim)
+    return sizes.tile_bytes(shape, tokens) + 8 * tokens * shape.rank * (wide + narrow)
 
 
 def _general_tile(shape: LayerShape) -> int:
     for tokens in (16, 8, 4, 2, 1):
-        if _general_bytes(shape, tokens) <= routes.GENERAL_SHARED_BYTES:
+        if _general_bytes(shape, tokens) <= sizes.GENERAL_SHARED_BYTES:
             return tokens
     raise ValueError(
         f"the backward kernels can't run rank {shape.rank}, head width {shape.head_dim} and state size "
-        f"{shape.state_size}: a token does not fit {routes.GENERAL_SHARED_BYTES >> 10} KB of shared memory"
+        f"{shape.state_size}: a token does not fit {sizes.GENERAL_SHARED_BYTES >> 10} KB of shared memory"
     )
 
 
 @functools.cache
-def kernels(shape: LayerShape, dtype: str, route: str) -> dict[str, Kernel]:
-    constants = routes.constants(shape, dtype) | {
-        "TENSOR": route != "general",
+def _layout(route: Route) -> dict[str, int]:
+    """The constants that give the buffers their shapes."""
+    shape, tiling = route.shape, route.tiling
+    n_lanes = tiling.n_lanes if tiling else sizes.padded(shape.state_size)
+    slices = tiling.slices if tiling else 1
+    return {
+        "TENSOR": tiling is not None,
+        "SLICES": slices,
+        "N_LANES": n_lanes,
+        "K_LANES": tiling.k_lanes if tiling else sizes.padded(shape.angles),
+        "D_QK_SLICE": tiling.d_qk_slice if tiling else 2 * n_lanes,
+        "BORDERS": slices * tiling.tile_p // 16 if tiling else 0,
         "SUMMED_HEADS": SUMMED_HEADS,
         "NORM_TOKENS": NORM_TOKENS,
-        "NORM_HEADS": 2 if shape.state_size <= 128 else 1,
+        "NORM_HEADS": 2 if n_lanes * slices * ITEM_BYTES[route.dtype] <= 256 else 1,
     }
-    if route == "general":
-        tile = _general_tile(shape)
-        walks = {
-            name: Kernel.of(
-                f"scan/general/{name}_general",
-                routes.GENERAL_THREADS,
-                _general_bytes(shape, tile),
-                **constants,
-                TILE=tile,
-            )
-            for name in ("replay", "reverse")
-        }
+
+
+@functools.cache
+def kernels(route: Route) -> dict[str, Kernel]:
+    """Every kernel that a plan of this route can hold, by name."""
+    shape, layout = route.shape, _layout(route)
+    constants = sizes.constants(shape, route.dtype) | layout
+    if tiling := route.tiling:
+        walks = {name: forward.scan_kernels(route)[name] for name in ("prepare", "summarise")}
+        for name in ("replay_tensor", "summarise_reverse", "reverse_tensor"):
+            walks[name.removesuffix("_tensor")] = tiling.kernel(name, **layout, WGMMA=route.name == "wgmma")
     else:
-        panels, wgmma = shape.state_size // 64, route == "wgmma"
-        reverse_bytes = routes.chunk_bytes(shape, 2 * panels + 1 + routes.padded(shape.angles) // 32)
+        tile = _general_tile(shape)
+        block = sizes.GENERAL_THREADS, _general_bytes(shape, tile)
         walks = {
-            "prepare": forward.tensor_kernels(shape, dtype, route)[0],
-            "replay": Kernel.of(
-                "scan/tensor/replay_tensor", 128, routes.chunk_bytes(shape, panels), **constants, WGMMA=wgmma
-            ),
-            "reverse": Kernel.of("scan/tensor/reverse_tensor", 128, reverse_bytes, **constants, WGMMA=wgmma),
+            name: Kernel.of(f"scan/general/{name}_general", *block, **constants, TILE=tile)
+            for name in ("replay", "reverse")
         }
     blocks = {
         "state_grads": (256, 64),
@@ -66,34 +72,42 @@ def kernels(shape: LayerShape, dtype: str, route: str) -> dict[str, Kernel]:
         "angle_grads": (256, 0),
         "bc_grads": (
             32 * NORM_WARPS,
-            8 * constants["NORM_HEADS"] * NORM_WARPS * routes.padded(shape.state_size),
+            8 * layout["NORM_HEADS"] * NORM_WARPS * sizes.padded(layout["N_LANES"]),
         ),
         "parameter_grads": (512, 2048),
     }
     return walks | {
-        name: Kernel.of(f"scan/gradients/{name}", *sizes, **constants) for name, sizes in blocks.items()
+        name: Kernel.of(f"scan/gradients/{name}", *block, **constants) for name, block in blocks.items()
     }
 
 
 @functools.lru_cache(maxsize=1024)
 def plan(
-    shape: LayerShape, dtype: str, target: Target, route: str, batch: int, time: int, packed: bool = False
+    route: Route, target: Target, batch: int, time: int, packed: bool = False, stateless: bool = False
 ) -> Plan:
     """Launches for at least one row and one token. They leave the padding of `d_proj` as it was.
 
+    If `stateless`, the rows started from zeros and their last state has no gradient, so no state is passed.
     The device takes only so many rows at once anyway, so a large batch goes in slices that share a workspace.
     """
-    whole, rows = (
-        _slice(shape, dtype, route, batch, time, packed),
-        forward.resident_blocks(target) // shape.heads,
-    )
-    if packed or not 0 < rows < batch or whole.workspace_bytes < SLICED_FROM_BYTES:
-        return whole
+    shape, tiling = route.shape, route.tiling
+    cut = forward.segments(tiling, target, batch, time) if tiling else {"segments": 1}
+
+    def part(rows: int) -> Plan:
+        return _slice(route, {"batch": rows, "time": time, "stateless": stateless, **cut}, packed)
+
+    rows = _rows_at_once(route, target)
+    rows *= ceil_div(SLICED_FROM_BYTES + 1, part(rows).workspace_bytes) if 0 < rows < batch else 1
+    if packed or not 0 < rows < batch:
+        return part(batch)
     token_bytes = {"proj": shape.width, "d_proj": shape.width, "d_out": shape.inner}
-    row_bytes = {"lengths": 4} | {name: time * size * ITEM_BYTES[dtype] for name, size in token_bytes.items()}
-    for part, size in shape.state.items():
-        row_bytes |= {kind + part: 4 * math.prod(size) for kind in ("", "d_first_", "d_last_")}
-    row_bytes |= {"first_k": row_bytes["k"], "first_v": row_bytes["v"]}
+    row_bytes = {"lengths": 4} | {
+        name: time * size * ITEM_BYTES[route.dtype] for name, size in token_bytes.items()
+    }
+    if not stateless:
+        for name, size in shape.state.items():
+            row_bytes |= {kind + name: 4 * math.prod(size) for kind in ("", "d_first_", "d_last_")}
+        row_bytes |= {"first_k": row_bytes["k"], "first_v": row_bytes["v"]}
     launches = [
         replace(
             launch,
@@ -101,51 +115,59 @@ def plan(
             shifts={name: first * size for name, size in row_bytes.items()},
         )
         for first in range(0, batch, rows)
-        for launch in _slice(shape, dtype, route, min(rows, batch - first), time, False).launches
+        for launch in part(min(rows, batch - first)).launches
     ]
-    return Plan(tuple(launches), _slice(shape, dtype, route, rows, time, False).scratch)
+    return Plan(tuple(launches), part(rows).scratch)
 
 
-def _slice(shape: LayerShape, dtype: str, route: str, batch: int, time: int, packed: bool) -> Plan:
+def _rows_at_once(route: Route, target: Target) -> int:
+    if (tiling := route.tiling) is None:
+        return 2 * target.multiprocessors // route.shape.heads
+    groups = forward.resident_groups(tiling, target) * max(2, tiling.resident_blocks("reverse_tensor")) // 2
+    return groups // (route.shape.heads * tiling.slices)
+
+
+def _slice(route: Route, values: dict[str, int], packed: bool) -> Plan:
+    shape, tiling, layout, by_name = route.shape, route.tiling, _layout(route), kernels(route)
     h, p, n, r, g = shape.heads, shape.head_dim, shape.state_size, shape.rank, shape.groups
-    tokens, angles, tensor = (
-        time if packed else batch * time,
-        routes.padded(shape.angles),
-        route != "general",
-    )
-    span = routes.chunk_tokens(shape) if tensor else time
+    batch, time, segments = values["batch"], values["time"], values["segments"]
+    slices, angles = layout["SLICES"], layout["K_LANES"]
+    tokens, span = time if packed else batch * time, tiling.chunk_tokens if tiling else time
     spans, norm_blocks = tokens // span + batch, ceil_div(tokens, NORM_TOKENS)
     parameters = sum(map(math.prod, shape.parameters.values()))
-    by_name, sizes = kernels(shape, dtype, route), {"batch": batch, "time": time}
+    sweep_warps = batch * segments * by_name["reverse"].threads // 32
 
-    def by_block(name: str, blocks: int) -> Launch:
-        return Launch(by_name[name], blocks, sizes)
-
-    def by_warp(name: str, warps: int) -> Launch:
-        return by_block(name, ceil_div(32 * warps, by_name[name].threads))
-
-    launches = [by_warp("prepare", tokens * g * r)] if tensor else []
-    launches += [by_block(name, batch * h) for name in ("replay", "reverse", "state_grads")]
-    launches += [
-        by_block("dt_grads", spans * ceil_div(h, SUMMED_HEADS)),
-        by_warp("angle_grads", tokens),
-        by_block("bc_grads", norm_blocks * g * r * 2),
-    ]
-    launches.append(by_block("parameter_grads", ceil_div(parameters, 32)))
-
+    blocks = {
+        "prepare": tiling.prepare_blocks(tokens) if tiling else 0,
+        "summarise": batch * h * slices * (segments - 1),
+        "replay": batch * h * segments,
+        "summarise_reverse": batch * h * slices * (segments - 1),
+        "reverse": batch * h * slices * segments,
+        "state_grads": 0 if values["stateless"] else batch * h,
+        "dt_grads": spans * ceil_div(h, SUMMED_HEADS),
+        "angle_grads": ceil_div(32 * tokens, by_name["angle_grads"].threads),
+        "bc_grads": norm_blocks * g * r * 2,
+        "parameter_grads": ceil_div(parameters, 32),
+    }
     floats = {
-        "saved_theta": (spans if tensor else tokens // _general_tile(shape) + batch) * h * angles,
-        "d_theta": tokens * h * angles,
-        "d_scalars": tokens * h * 4,
-        "borders": spans * h * 4 * (angles + 1) if tensor else 0,
-        "ends": batch * h * 2 * (angles + 1),
+        "saved": 0 if tiling else tokens * h * r * sizes.padded(p),
+        "saved_theta": (spans if tiling else tokens // _general_tile(shape) + batch) * h * angles,
+        "d_theta": tokens * h * slices * angles,
+        "d_scalars": tokens * h * slices * 4,
+        "borders": spans * h * layout["BORDERS"] * (angles + 1),
+        "ends": 0 if values["stateless"] else batch * h * 2 * (angles + 1),
         "bias_sums": norm_blocks * 2 * h * r * n,
         "norm_sums": norm_blocks * g * r * 2 * n,
-        "row_sums": batch * by_name["replay"].threads // 32 * (parameters - 2 * h * r * n - 2 * n),
+        "row_sums": sweep_warps * (parameters - 2 * (h * r * n + n + h)),
+        "skip_sums": sweep_warps * slices * h,
         "span_sums": spans * h,
     }
-    if not tensor:
-        floats["saved"] = tokens * h * r * routes.padded(p)
-    scratch = {name: 4 * count for name, count in floats.items()}
-    scratch["d_qk"] = (tokens + tensor * batch * span) * h * 2 * r * routes.padded(n) * ITEM_BYTES[dtype]
-    return Plan(tuple(launches), scratch | (forward.prepared_bytes(shape, tokens) if tensor else {}))
+    scratch = {name: 4 * count for name, count in floats.items() if count}
+    rows = (tokens + (batch * span if tiling else 0)) * r
+    scratch["d_qk"] = rows * h * slices * layout["D_QK_SLICE"] * ITEM_BYTES[route.dtype]
+    if tiling:
+        scratch |= tiling.prepared_bytes(tokens)
+        scratch["summaries"] = batch * h * segments * tiling.summary_bytes if segments > 1 else 0
+    return Plan(
+        tuple(Launch(by_name[name], count, values) for name, count in blocks.items() if count), scratch
+    )

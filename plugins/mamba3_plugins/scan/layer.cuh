@@ -40,6 +40,7 @@ struct PoolArgs : LayerArgs {
   const Pool* table;  // the pool, described in device memory; or null, and then these are its fields:
   i64 tag, capacity;  // a tag of zero means a plain pool
   float *angle, *ssm, *k, *v;
+  i64 stateless;  // not for the step: there is no pool, so rows start from zeros, and their state is dropped
 };
 
 // Offsets in a token of `proj`.
@@ -62,7 +63,8 @@ DEVICE float mimo(const LayerArgs& a, int which, int head, int r, int p) {
 DEVICE int pair_index(int j, int half) { return MIMO ? j + half * (N / 2) : 2 * j + half; }
 
 // What the RMS norm multiplies B or C by, from a lane's share of the sum of squares.
-DEVICE float norm_scale(float squares) { return MAMBA2 ? 1 : inverse_sqrt(lane_sum(squares) / N + NORM_EPS); }
+template <int LANES = 32>
+DEVICE float norm_scale(float squares) { return MAMBA2 ? 1 : inverse_sqrt(lane_sum<LANES>(squares) / N + NORM_EPS); }
 
 DEVICE void turn(float& u, float& w, float sin, float cos) {
   const float turned = u * cos - w * sin;
@@ -123,7 +125,7 @@ DEVICE Extent find_extent(const LayerArgs& a, i64 row) {
 // so that it touches no state, and NaN for output.
 struct Row : Extent {
   float *angle, *ssm, *k, *v;  // k's ranks are H * N apart
-  bool has_ring, half;
+  bool has_ring, half, stateless;
 
   DEVICE u16* halves() const { return reinterpret_cast<u16*>(ssm); }
   DEVICE int ssm_floats() const { return !has_ring ? P * N : CEIL_DIV(P * N, 64) * (half ? 32 : 64); }
@@ -143,7 +145,8 @@ DEVICE Row find_row(const PoolArgs& a, i64 row, int head) {
   i64 slot = a.slots ? a.slots[row] : row;
   Row found = {find_extent(a, row)};
   found.half = pool.tag == HALF_POOL, found.has_ring = found.half || pool.tag == RING_POOL;
-  if (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity) {
+  found.stateless = a.stateless;
+  if (!a.stateless && (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity)) {
     found.sound = found.sound && found.length == 0;
     found.length = slot = 0;
   }

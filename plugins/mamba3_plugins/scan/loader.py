@@ -9,55 +9,70 @@ from collections.abc import Callable
 
 from mamba3_plugins.cuda.launch import Device, Plan
 from mamba3_plugins.scan import backward, forward, qualify, routes
+from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import LayerShape
 
 
 class Scan:
     """Compiles in its constructor, so that running a plan never does. Get one from `load_scan`."""
 
-    def __init__(self, device: Device, shape: LayerShape, dtype: str, route: str | None = None) -> None:
-        self.device, self.shape, self.dtype = device, shape, dtype
-        if route is not None and (reason := routes.refusal(route, shape, dtype, device.target)):
-            raise ValueError(f"the {route} route can't run this layer: {reason}")
-        if reason := routes.refusal("general", shape, dtype, device.target):
-            raise ValueError(f"the kernels can't run this layer: {reason}")
-        self._named = route
-        self.route = self._choose(training=False)
-        device.load(*forward.kernels(shape, dtype, self.route))
-
-    def _choose(self, training: bool) -> str:
-        if self._named:
-            return self._named
-        for route in routes.admitted(self.shape, self.dtype, self.device.target)[:-1]:
-            if not (fault := qualify.fault(self.device, self.shape, self.dtype, route, training)):
-                return route
-            message = (
-                f"the {route} route failed its check on {self.device.identity} ({fault}); using a slower one"
-            )
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
-        return "general"
-
-    def forward(self, batch: int, time: int, packed: bool = False, rings: bool = False) -> Plan:
-        """Run it with `proj`, `params`, `out`, a pool and the rows' places: see PoolArgs in layer.cuh."""
-        target = self.device.target
-        return forward.plan(self.shape, self.dtype, target, self.route, batch, time, packed, rings)
-
-    def backward(self, batch: int, time: int, packed: bool = False) -> Plan:
-        """Compiles on its first call, so that inference never pays for it. See backward.cuh."""
-        return backward.plan(
-            self.shape, self.dtype, self.device.target, self._backward_route, batch, time, packed
+    def __init__(
+        self,
+        device: Device,
+        shape: LayerShape,
+        dtype: str,
+        route: str | None = None,
+        precision: str = "highest",
+    ) -> None:
+        self.device, self.shape, self.dtype, self._named, self._precision = (
+            device,
+            shape,
+            dtype,
+            route,
+            precision,
         )
+        self.route = self._choose(training=False)
+        device.load(*forward.kernels(self.route))
+
+    def _choose(self, training: bool) -> Route:
+        target, general = self.device.target, Route("general", self.shape, self.dtype)
+        named = self._named and Route(self._named, self.shape, self.dtype, self._precision)
+        if named and (reason := named.refusal(target, training)):
+            raise ValueError(f"the {named.name} route can't run this layer: {reason}")
+        if reason := general.refusal(target):
+            raise ValueError(f"the kernels can't run this layer: {reason}")
+        if named:
+            return named
+        for route in routes.admitted(self.shape, self.dtype, target, self._precision, training)[:-1]:
+            if not (fault := qualify.fault(self.device, route, training)):
+                return route
+            message = f"the {route.name} route failed its check on {self.device.identity} ({fault})"
+            warnings.warn(f"{message}; using a slower one", RuntimeWarning, stacklevel=2)
+        return general
+
+    def forward(
+        self, batch: int, time: int, packed: bool = False, rings: bool = False, stateless: bool = False
+    ) -> Plan:
+        """Run it with `proj`, `params`, `out`, a pool and the rows' places: see PoolArgs in layer.cuh."""
+        return forward.plan(self.route, self.device.target, batch, time, packed, rings, stateless)
+
+    def backward(self, batch: int, time: int, packed: bool = False, stateless: bool = False) -> Plan:
+        """Compiles on its first call, so that inference never pays for it. See backward.cuh."""
+        return backward.plan(self._backward_route, self.device.target, batch, time, packed, stateless)
 
     @functools.cached_property
-    def _backward_route(self) -> str:
+    def _backward_route(self) -> Route:
         route = self._choose(training=True)
-        self.device.load(*backward.kernels(self.shape, self.dtype, route).values())
+        self.device.load(*backward.kernels(route).values())
         return route
 
 
-def load_scan(device: Device, shape: LayerShape, dtype: str) -> Scan:
-    """The best route, or the one that MAMBA3_ROUTE names."""
-    return _load(device, shape, dtype, os.environ.get("MAMBA3_ROUTE") or None)
+def load_scan(
+    device: Device, shape: LayerShape, dtype: str, precision: str = "highest", route: str | None = None
+) -> Scan:
+    """The route that is named here or by MAMBA3_ROUTE, or else the best. `precision` counts only for f32."""
+    route = route or os.environ.get("MAMBA3_ROUTE") or None
+    return _load(device, shape, dtype, route, precision if dtype == "f32" else "highest")
 
 
 _load: Callable[..., Scan] = functools.cache(Scan)

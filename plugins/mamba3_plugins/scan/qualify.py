@@ -10,37 +10,38 @@ import numpy as np
 
 from mamba3_plugins.cuda import cache
 from mamba3_plugins.cuda.launch import Device, Kernel, Plan, Target
-from mamba3_plugins.scan import backward, forward, routes
+from mamba3_plugins.scan import backward, forward
+from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape, Mamba2Shape
 
 QUALIFIED = frozenset({"NVIDIA H200, NVRTC 13.0"})  # where the whole GPU test suite has passed
-BOUND = 2e-2  # relative L2 error: bf16 rounding gives about a quarter of it, a wrong kernel over ten times it
+# Relative L2 error, by the parts of an operand. Rounding gives about a quarter of it or less, and a wrong
+# kernel over ten times it.
+BOUNDS = {1: 2e-2, 2: 1e-3, 3: 1e-4}
 
 
-def fault(device: Device, shape: LayerShape, dtype: str, route: str, training: bool = False) -> str:
+def fault(device: Device, route: Route, training: bool = False) -> str:
     """What is wrong with the route's forward or backward pass here, or "". The verdict is kept on disk."""
     if device.identity in QUALIFIED:
         return ""
-    kernels = _kernels(shape, dtype, route, training)
+    kernels = _kernels(route, training)
     key = ("verdict", device.identity, [(kernel.source, kernel.files) for kernel in kernels])
     try:
         device.load(*kernels)
     except RuntimeError as error:  # not a verdict: the cause, such as a lack of memory, may pass
         return str(error)
-    return cache.cached(key, lambda: _compare(device, shape, dtype, route, training).encode()).decode()
+    return cache.cached(key, lambda: _compare(device, route, training).encode()).decode()
 
 
-def _kernels(shape: LayerShape, dtype: str, route: str, training: bool) -> list[Kernel]:
-    return (
-        [*backward.kernels(shape, dtype, route).values()]
-        if training
-        else forward.kernels(shape, dtype, route)
-    )
+def _kernels(route: Route, training: bool) -> list[Kernel]:
+    return [*backward.kernels(route).values()] if training else forward.kernels(route)
 
 
-def _compare(device: Device, shape: LayerShape, dtype: str, route: str, training: bool) -> str:
-    device.load(*_kernels(shape, dtype, "general", training), *_kernels(shape, dtype, route, training))
-    time = 2 * forward.MIN_SEGMENT_CHUNKS * routes.chunk_tokens(shape) + 3
+def _compare(device: Device, route: Route, training: bool) -> str:
+    assert route.tiling is not None
+    shape, dtype, general = route.shape, route.dtype, Route("general", route.shape, route.dtype)
+    device.load(*_kernels(general, training), *_kernels(route, training))
+    time = 2 * forward.MIN_SEGMENT_CHUNKS * route.tiling.chunk_tokens + 3
     arrays = _inputs(shape, time, training)
     dtypes = {name: dtype if name.endswith(("proj", "out")) else "f32" for name in arrays}
     inputs = {name: _encode(array, dtypes[name]) for name, array in arrays.items()}
@@ -57,19 +58,13 @@ def _compare(device: Device, shape: LayerShape, dtype: str, route: str, training
         }
         return {name: np.exp(1j * value) if name == "angle" else value for name, value in values.items()}
 
-    def plans(route: str) -> list[Plan]:
-        if training:
-            return [backward.plan(shape, dtype, device.target, route, 2, time)]
-        targets = (
-            Target(device.target.arch, count) for count in (1, 4 * shape.heads)
-        )  # whole, and in segments
-        return [forward.plan(shape, dtype, target, route, 2, time) for target in targets]
-
-    wanted = results(plans("general")[0])
-    for plan in plans(route):
+    planner = backward.plan if training else forward.plan
+    wanted = results(planner(general, device.target, 2, time))
+    for multiprocessors in (1, 8 * shape.heads):  # whole rows, and then segments
+        plan = planner(route, Target(device.target.arch, multiprocessors), 2, time)
         for name, got in results(plan).items():
             error = float(np.linalg.norm(got - wanted[name]) / (np.linalg.norm(wanted[name]) + 1e-30))
-            if math.isnan(error) or error > BOUND:
+            if math.isnan(error) or error > BOUNDS[route.tiling.parts]:
                 return f"{name} is off by {error:.2g}"
     return ""
 

@@ -59,7 +59,7 @@ def _keep_alive(instance: Any) -> Any:
 def _workspace(layer: Layer, target: Target, tokens: int) -> int:
     """Enough for any route, since the one that runs is chosen when the engine is loaded."""
     admitted = routes.admitted(layer.shape, layer.dtype, target)
-    return max(forward.workspace_bound(layer.shape, target, route, tokens) for route in admitted)
+    return max(forward.workspace_bound(route, target, tokens) for route in admitted)
 
 
 def _fields(trt: Any, text: str) -> tuple[Any, list[Any]]:
@@ -165,8 +165,11 @@ def creator_class(trt: Any) -> type:
         def create_plugin(self, name: str, field_collection: Any, phase: Any) -> Plugin:
             layer, live = read_layer(field_collection), phase == trt.TensorRTPhase.RUNTIME
             # Here, on the caller's thread and context: `enqueue` must not compile.
-            scan = load_scan(driver.current(), layer.shape, layer.dtype)
-            needed = tuple(_workspace(layer, scan.device.target, tokens) for tokens in _PROBE_TOKENS)
+            # An engine that was built when only the general route admitted the layer reserves nothing.
+            general = live and layer.workspace == (0, 0)
+            scan = load_scan(driver.current(), layer.shape, layer.dtype, route="general" if general else None)
+            target = scan.device.target
+            needed = tuple(0 if general else _workspace(layer, target, tokens) for tokens in _PROBE_TOKENS)
             if not live:
                 layer = dataclasses.replace(layer, workspace=needed)
             elif not layer.workspace or any(map(int.__gt__, needed, layer.workspace)):

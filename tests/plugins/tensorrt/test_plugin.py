@@ -109,10 +109,7 @@ def test_the_workspace_covers_every_smaller_problem_on_every_route(device):
     for route in routes.admitted(LAYER.shape, LAYER.dtype, device.target):
         for batch in range(1, 41):
             for time in (1, 2, 63, 64, 65, 300, 699, 700):
-                assert (
-                    forward.plan(LAYER.shape, "bf16", device.target, route, batch, time).workspace_bytes
-                    <= size
-                )
+                assert forward.plan(route, device.target, batch, time).workspace_bytes <= size
 
 
 def test_only_the_layers_own_types_in_linear_format_are_supported(device):

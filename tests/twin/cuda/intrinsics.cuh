@@ -7,6 +7,7 @@
 #include "fibers.h"
 #include "cuda/types.cuh"
 
+#define HAS_MMA 1
 #define DEVICE inline
 #define KERNEL(threads, blocks) static void
 
@@ -46,6 +47,8 @@ DEVICE void prefetch(const void*, i64) {}
 DEVICE void copy_async(void* to, const void* from) { *static_cast<Words<4>*>(to) = load_once(from); }
 DEVICE void await_copies() {}
 
+DEVICE void atomic_add(i64& to, i64 x) { to += x; }
+
 DEVICE float as_float(u32 bits) { return same_bits<float>(bits); }
 DEVICE u32 as_bits(float x) { return same_bits<u32>(x); }
 DEVICE float inverse_sqrt(float x) { return 1.0f / sqrtf(x); }
@@ -62,11 +65,13 @@ DEVICE u16 float_to_bf16(float x) {
   return x != x ? 0x7fff : upper + (lower + upper % 2 > 0x8000);
 }
 
-#if DTYPE != F32
-DEVICE float widen(u16 x);
-DEVICE u16 narrow(float x);
-DEVICE float half_of(u32 word, int half) { return widen(word >> 16 * half); }
-DEVICE u32 pack(float low, float high) { return narrow(low) | u32(narrow(high)) << 16; }
+DEVICE float half_of(u32 word, int half) {
+  return DTYPE == F16 ? f16_to_float(word >> 16 * half) : as_float(word >> 16 * half << 16);
+}
+DEVICE u32 pack(float low, float high) {
+  const auto round = DTYPE == F16 ? float_to_f16 : float_to_bf16;
+  return round(low) | u32(round(high)) << 16;
+}
 DEVICE u32 add_packed(u32 x, u32 y) {
   return pack(half_of(x, 0) + half_of(y, 0), half_of(x, 1) + half_of(y, 1));
 }
@@ -107,17 +112,18 @@ DEVICE void mma(float (&d)[4], const u32 (&a)[4], u32 b0, u32 b1) {
     }
 }
 
-template <bool TRANSPOSE>
-DEVICE void wgmma(float (&d)[8][4], const u32 (&a)[4], const void* b, bool add) {
+template <bool TRANSPOSE, int ROW_BYTES, int TILES>
+DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool add) {
   float rows[2][16];
   left_rows(rows, Exchange(Words<4>{a[0], a[1], a[2], a[3]}));
-  for (int j = 0; j < 8; ++j)
+  for (int j = 0; j < TILES; ++j)
     for (int e = 0; e < 2; ++e) {
       const int n = 8 * j + twin_thread % 4 * 2 + e;
       if (!add) d[j][e] = d[j][2 + e] = 0;
       for (int k = 0; k < 16; ++k) {
-        const u64 address = u64(b) + (TRANSPOSE ? 128 * k + 2 * n : 128 * n + 2 * k);
-        const float value = widen(*reinterpret_cast<const u16*>(address ^ (address >> 7 & 7) << 4));
+        const u64 address = u64(b) + (TRANSPOSE ? ROW_BYTES * k + 2 * n : ROW_BYTES * n + 2 * k);
+        const float value =
+            half_of(*reinterpret_cast<const u16*>(address ^ (address >> 7) % (ROW_BYTES / 16) << 4), 0);
         for (int i = 0; i < 2; ++i) d[j][2 * i + e] += rows[i][k] * value;
       }
     }
@@ -128,4 +134,3 @@ DEVICE void wgmma_wait() {}
 DEVICE void wgmma_publish() {}
 DEVICE void pin(float&) {}
 DEVICE void pin(u32&) {}
-#endif

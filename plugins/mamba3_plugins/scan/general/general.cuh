@@ -40,18 +40,18 @@ DEVICE void stage_state(Tile& tile, const LayerArgs& a, const Row& row, int head
       float k[OWN_QUADS];
       EACH (j, OWN_QUADS) {
         const int n = j * 32 + lane_index();
-        k[j] = n < N ? row.k[job * H * N + n] : 0;
+        k[j] = n < N && !row.stateless ? row.k[job * H * N + n] : 0;
       }
       EACH (j, OWN_QUADS) tile.k[0][job][j * 32 + lane_index()] = k[j];
     } else if (job == R) {
       float x[P_PADDED / 32];
       EACH (i, P_PADDED / 32) {
         const int p = i * 32 + lane_index();
-        x[i] = p < P ? row.v[p] : 0;
+        x[i] = p < P && !row.stateless ? row.v[p] : 0;
       }
       EACH (i, P_PADDED / 32) stage_values(tile.v[0], a, head, i * 32 + lane_index(), x[i]);
     } else {
-      for (int j = lane_index(); j < K; j += 32) tile.theta[0][j] = row.angle[j];
+      for (int j = lane_index(); j < K; j += 32) tile.theta[0][j] = row.stateless ? 0 : row.angle[j];
     }
   }
 }

@@ -19,10 +19,9 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
   Tile& tile = s.tile;
   const int head = block_index() % H;
   const Row row = find_row(a, block_index() / H, head);
-  State state;
-  Transposed transposed;
-  state.load(row.ssm);
-  transposed.load<true>(row.ssm);
+  State state = {};
+  Transposed transposed = {};
+  if (!row.stateless) state.load(row.ssm), transposed.load<true>(row.ssm);
   stage_state(tile, a, row, head);
   const float skip = a.params[SKIP + head];
   GateParameters parameters;
@@ -47,10 +46,17 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
         d_out[e] = has_p(e) ? widen(a.d_out[((first + t) * H + head) * P + own_p(e)]) : 0;
       }
       EACH (r, R) {
-        Own y;
-        EACH (e, OWN_P) y[e] = fmaf(skip, tile.v[t + 1][r][own_p(e)], s.y[t][r][own_p(e)]);
-        sums.add(parameters, r, y, z, d_out, dz);
-        EACH (e, OWN_P) s.y[t][r][own_p(e)] = dy_at(a, first + t, head)[r * P_PADDED + own_p(e)] = y[e];
+        Own y, dy;
+        float squares = 0;
+        EACH (e, OWN_P) {
+          y[e] = fmaf(skip, tile.v[t + 1][r][own_p(e)], s.y[t][r][own_p(e)]);
+          squares = fmaf(y[e], y[e], squares);
+        }
+        const float scale = OUT_NORM ? inverse_sqrt(lane_sum(squares) / P + NORM_EPS) : 1;
+        EACH (e, OWN_P) y[e] *= scale;
+        const float dot = sums.add(parameters, r, y, z, d_out, dz, dy);
+        if (OUT_NORM) through_norm(dy, y, scale, lane_sum(dot) / P);
+        EACH (e, OWN_P) s.y[t][r][own_p(e)] = dy_at(a, first + t, head)[r * P_PADDED + own_p(e)] = dy[e];
       }
       EACH (e, OWN_P)
         if (has_p(e)) a.d_proj[(first + t) * WIDTH + AT_Z + head * P + own_p(e)] = narrow(dz[e]);
@@ -71,7 +77,7 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
     }
     if (begin + count < row.length) {
       roll(tile);
-    } else {
+    } else if (!row.stateless) {
       state.store(row.ssm);
       store_last_token(tile, a, row, head, count);
     }

@@ -6,7 +6,7 @@
 struct Args : PoolArgs {
   const float* d_last_ssm;
   T *d_proj, *d_qk;
-  float *d_first_ssm, *saved, *saved_theta, *d_theta, *row_sums;
+  float *d_first_ssm, *saved, *saved_theta, *d_theta, *row_sums, *skip_sums;
   Scalars* d_scalars;
 };
 
@@ -21,14 +21,15 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
   Tile& tile = s.tile;
   const int head = block_index() % H;
   const Row row = find_row(a, block_index() / H, head);
-  State d_state;
-  Transposed transposed;
-  d_state.load(a.d_last_ssm + i64(block_index()) * P * N);
-  transposed.load<true>(a.d_last_ssm + i64(block_index()) * P * N);
+  const i64 at_ssm = i64(block_index()) * P * N;
+  State d_state = {};
+  Transposed transposed = {};
+  if (!row.stateless) d_state.load(a.d_last_ssm + at_ssm), transposed.load<true>(a.d_last_ssm + at_ssm);
   const float skip = a.params[SKIP + head];
   ValueGradients sums = {};
   Own scales[R];
-  sums.load_scales(scales, a, head);
+  EACH (r, R)
+    EACH (e, OWN_P) scales[r][e] = has_p(e) ? mimo(a, MIMO_X, head, r, own_p(e)) : 0;
   float carry_after_tile = 0;
 
   for (int begin = (CEIL_DIV(row.length, TILE) - 1) * TILE; begin >= 0; begin -= TILE) {
@@ -67,7 +68,7 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
           sums.skip = fmaf(tile.v[t + 1][r][p], s.dy[t][r][p], sums.skip);
           dv[e] = carry * s.dv[0][t][r][p] + gamma * s.dv[1][t][r][p] + skip * s.dy[t][r][p];
         }
-        sums.add(scales, r, dv, x, dx);
+        sums.add(scales[r], r, dv, x, dx);
         for (int n = lane_index(); n < N; n += 32)
           s.dk[0][t][r][n] = carry * s.dk[0][t][r][n] + gamma * s.dk[1][t][r][n];
       }
@@ -82,6 +83,6 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
     carry_after_tile = tile.gates[0].carry;
     sync_block();
   }
-  d_state.store(a.d_first_ssm + i64(block_index()) * P * N);
+  if (!row.stateless) d_state.store(a.d_first_ssm + at_ssm);
   sums.store(a, block_index() / H, head);
 }

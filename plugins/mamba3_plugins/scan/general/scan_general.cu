@@ -40,9 +40,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   fill_padding(a.out, row, head, 0, row.span);
   if (row.length == 0) return;
 
-  State state;
-  state.fetch(row);
-  state.arrive(row);
+  State state = {};
+  if (!row.stateless) state.fetch(row), state.arrive(row);
   const float skip = a.params[SKIP + head];
   stage_state(s.tile, a, row, head);
   for (int begin = 0;; begin += TILE) {
@@ -54,11 +53,12 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
       advance(state, s.tile, t);
       state.multiply(s.y[t], s.tile.q[t]);
     }
-    if (last) state.put(row, row.steps());
+    if (last && !row.stateless) state.put(row, row.steps());
     sync_block();
     for (int t = warp_index(); t < count; t += WARPS)
       write_output(s, a, head, t, skip, a.out + ((row.first + begin + t) * H + head) * P);
-    if (last) return store_last_token(s.tile, a, row, head, count);
+    if (last && !row.stateless) store_last_token(s.tile, a, row, head, count);
+    if (last) return;
     roll(s.tile);
   }
 }

@@ -12,7 +12,7 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
   for (int j = lane_index(); j < K; j += 32) {
     float sum = 0;
 #pragma unroll 8
-    for (int head = 0; head < H; head += SUMMED_HEADS) sum += d_theta_at(a, token, head)[j];
+    for (int head = 0; head < H; head += SUMMED_HEADS) sum += d_theta_at(a, token, head * SLICES)[j];
     const float bounded = tanhf(widen(a.proj[token * WIDTH + AT_ANGLES + j]));
     a.d_proj[token * WIDTH + AT_ANGLES + j] = narrow(sum * PI * (1 - bounded * bounded));
   }

@@ -13,7 +13,8 @@
 #pragma once
 #include "scan/layer.cuh"
 
-constexpr int K_LANES = K ? CEIL_DIV(K, 32) * 32 : 32, N_LANES = CEIL_DIV(N, 32) * 32;
+// K_LANES and N_LANES are K and N with their padding. Each of a head's SLICES has its own entries in `d_qk`,
+// `d_theta` and `d_scalars`, for the later kernels to add up.
 
 DEVICE float cross(float u, float w, float du, float dw) { return u * dw - w * du; }
 
@@ -30,17 +31,27 @@ DEVICE bool is_padding(const LayerArgs& a, i64 token) {
   return a.lengths && token % a.time >= find_extent(a, token / a.time).length;
 }
 
-// The tensor-core route trades pairs 4 a + b and 4 b + a in each 16, so that a thread stores four together.
-DEVICE int traded(int pair) { return (pair & ~15) | (pair & 3) << 2 | (pair >> 2 & 3); }
-
-// `d_qk` is (tokens, R, H, 2, N_LANES): dk and then dq, turned back.
-constexpr int D_QK_ROW = H * 2 * N_LANES;
-DEVICE T* d_qk_at(const auto& a, i64 token, int head, int is_q, int r) {
-  return a.d_qk + (token * R + r) * D_QK_ROW + (head * 2 + is_q) * N_LANES;
+// On the tensor-core route a thread holds every fourth pair. It stores STORED_RUN of them side by side.
+constexpr int STORED_RUN = N_LANES == 16 ? 2 : 4;
+DEVICE int place_of_pair(int pair) {
+  return pair / (4 * STORED_RUN) * 4 * STORED_RUN + pair % 4 * STORED_RUN + pair / 4 % STORED_RUN;
+}
+DEVICE int pair_at_place(int place) {
+  return place / (4 * STORED_RUN) * 4 * STORED_RUN + place % STORED_RUN * 4 + place / STORED_RUN % 4;
 }
 
-// Which element of the state dimension a place in `d_qk` holds.
-DEVICE int column_at(int place) { return TENSOR ? pair_index(traded(place / 2), place % 2) : place; }
+// `d_qk` is (tokens, R, H, SLICES, D_QK_SLICE): N_LANES of dk and then of dq, rotated back. This gives a head's first slice.
+constexpr int D_QK_ROW = H * SLICES * D_QK_SLICE;
+DEVICE T* d_qk_at(const auto& a, i64 token, int head, int is_q, int r) {
+  return a.d_qk + (token * R + r) * D_QK_ROW + head * SLICES * D_QK_SLICE + is_q * N_LANES;
+}
+
+// Which element of the state dimension a place in `d_qk` holds: N or more for padding.
+DEVICE int column_at(int place) {
+  if (!TENSOR) return place;
+  const int pair = pair_at_place(place / 2);
+  return pair < N / 2 ? pair_index(pair, place % 2) : N;
+}
 
 // Element n of `vector`, turned back by the angles `theta`.
 DEVICE float turned_back(const float* vector, const float* theta, int n) {
@@ -52,13 +63,13 @@ DEVICE float turned_back(const float* vector, const float* theta, int n) {
   return half ? w : u;
 }
 
-// `d_theta` is (tokens, H, K_LANES).
+// `d_theta` is (tokens, H * SLICES, K_LANES).
 DEVICE float* d_theta_at(const auto& a, i64 token, int head) {
-  return a.d_theta + (token * H + head) * K_LANES;
+  return a.d_theta + (token * H * SLICES + head) * K_LANES;
 }
-DEVICE int d_theta_place(int j) { return TENSOR && R == 1 ? traded(j) : j; }
+DEVICE int d_theta_place(int j) { return TENSOR && R == 1 ? place_of_pair(j) : j; }
 
-// `d_scalars` is (H, tokens) of these.
+// `d_scalars` is (H * SLICES, tokens) of these.
 struct alignas(16) Scalars {
   float decay, gamma, next_carry;
 };
@@ -66,23 +77,24 @@ DEVICE Scalars& d_scalars_at(const auto& a, i64 token, int head) {
   return a.d_scalars[head * count_tokens(a) + token];
 }
 
-// S . dS and cross(S, dS). `borders` is (spans, H, 4) of these, for the start of each chunk, by warp.
+// S . dS and cross(S, dS). `borders` is (spans, H, BORDERS) of these, for the start of each chunk, by warp.
 struct Border {
   float cross[K_LANES], dot;
 };
-DEVICE Border* borders_at(const auto& a, i64 span, int head) { return a.borders + (span * H + head) * 4; }
+DEVICE Border* borders_at(const auto& a, i64 span, int head) { return a.borders + (span * H + head) * BORDERS; }
 
-// `ends` is (batch, H) of these.
+// `ends` is (batch, H) of these, or null in a stateless call.
 struct Ends {
   Border last;
   float d_last_theta[K_LANES], d_first_carry;
 };
 DEVICE Ends& ends_at(const auto& a, i64 row, int head) { return a.ends[row * H + head]; }
 
-// `row_sums` is (batch, SWEEP_WARPS, the parameters from MIMO_X on); index this with a parameter's offset.
+// `row_sums` is (batch * segments, SWEEP_WARPS, the parameters from MIMO_X to DT_BIAS); index this with a
+// parameter's offset. `skip_sums` is (batch * segments, SWEEP_WARPS, SLICES, H).
 constexpr int PARAMETERS = SKIP + H, SWEEP_WARPS = TENSOR ? 4 : 8;
-DEVICE float* row_sums_at(const auto& a, i64 row, int warp) {
-  return a.row_sums + (row * SWEEP_WARPS + warp) * (PARAMETERS - MIMO_X) - MIMO_X;
+DEVICE float* row_sums_at(const auto& a, i64 segment, int warp) {
+  return a.row_sums + (segment * SWEEP_WARPS + warp) * (DT_BIAS - MIMO_X) - MIMO_X;
 }
 
 // `bias_sums` and `norm_sums` have a row for each run of NORM_TOKENS tokens.

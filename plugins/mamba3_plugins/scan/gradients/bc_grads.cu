@@ -7,10 +7,10 @@ struct Args : LayerArgs {
   float *bias_sums, *norm_sums;
 };
 
-constexpr int OWN = N_LANES / 32, TOKENS = NORM_TOKENS / WARPS;  // of a warp
+constexpr int OWN = CEIL_DIV(N_LANES, 32), PLACES = 32 * OWN, TOKENS = NORM_TOKENS / WARPS;  // of a warp
 // A lane's elements. As words where they fill some, which keeps them packed while they are loaded.
 struct alignas((OWN & -OWN) * sizeof(T) < 16 ? (OWN & -OWN) * sizeof(T) : 16) Run {
-#if DTYPE != F32 && (N + 31) / 32 % 2 == 0
+#if DTYPE != F32 && N_LANES % 64 == 0
   u32 words[OWN / 2];
   DEVICE float operator[](int e) const { return e % 2 ? high(words[e / 2]) : low(words[e / 2]); }
 #else
@@ -22,14 +22,14 @@ struct alignas((OWN & -OWN) * sizeof(T) < 16 ? (OWN & -OWN) * sizeof(T) : 16) Ru
 // Writes the sums over the block's warps to to[h * stride + column], for h < count. Turns alternate, so that
 // each needs one barrier.
 DEVICE void write_sums(float* to, int stride, int count, const float (&own)[NORM_HEADS][OWN], int turn) {
-  auto& sums = shared<float[2][WARPS][NORM_HEADS * N_LANES]>()[turn % 2];
+  auto& sums = shared<float[2][WARPS][NORM_HEADS * PLACES]>()[turn % 2];
   EACH (h, NORM_HEADS)
-    EACH (e, OWN) sums[warp_index()][h * N_LANES + lane_index() * OWN + e] = own[h][e];
+    EACH (e, OWN) sums[warp_index()][h * PLACES + lane_index() * OWN + e] = own[h][e];
   sync_block();
-  for (u32 i = thread_index(); i < smaller(count, NORM_HEADS) * N_LANES; i += THREADS) {
+  for (u32 i = thread_index(); i < smaller(count, NORM_HEADS) * PLACES; i += THREADS) {
     float sum = 0;
     EACH (warp, WARPS) sum += sums[warp][i];
-    if (const int column = column_at(i % N_LANES); column < N) to[i / N_LANES * stride + column] = sum;
+    if (const int column = column_at(i % PLACES); column < N) to[i / PLACES * stride + column] = sum;
   }
 }
 
@@ -41,31 +41,32 @@ KERNEL(THREADS, OWN <= 4 ? 4 : 1) ENTRY(const Args a) {
   bool real[TOKENS];
   const float padding = is_padding(a, first + lane_index());
   EACH (t, TOKENS) real[t] = shuffle(padding, t) == 0;
+  const bool inside = N_LANES >= 32 || lane_index() < N_LANES;
 
   float d_normed[TOKENS][OWN] = {};
   constexpr int HEADS = H / G, TURNS = CEIL_DIV(HEADS, NORM_HEADS);
-  Run runs[NORM_HEADS][TOKENS];
+  Run runs[NORM_HEADS * SLICES][TOKENS];
   const auto fetch = [&](int turn) {
     const T* from = d_qk_at(a, first, group * HEADS + turn * NORM_HEADS, is_q, r) + lane_index() * OWN;
-    EACH (h, NORM_HEADS)
+    EACH (h, NORM_HEADS * SLICES)
       EACH (t, TOKENS) {
-        const bool wanted = real[t] && (HEADS % NORM_HEADS == 0 || turn * NORM_HEADS + h < HEADS);
+        const bool wanted = real[t] && inside && (HEADS % NORM_HEADS == 0 || turn * NORM_HEADS + h / SLICES < HEADS);
         runs[h][t] =
-            wanted ? *reinterpret_cast<const Run*>(from + t * R * D_QK_ROW + h * 2 * N_LANES) : Run{};
+            wanted ? *reinterpret_cast<const Run*>(from + t * R * D_QK_ROW + h * D_QK_SLICE) : Run{};
       }
   };
   fetch(0);
   for (int turn = 0; turn < TURNS; ++turn) {
     float d_bias[NORM_HEADS][OWN] = {};
-    EACH (h, NORM_HEADS)
+    EACH (h, NORM_HEADS * SLICES)
       EACH (t, TOKENS)
-        EACH (e, OWN) d_bias[h][e] += runs[h][t][e], d_normed[t][e] += runs[h][t][e];
+        EACH (e, OWN) d_bias[h / SLICES][e] += runs[h][t][e], d_normed[t][e] += runs[h][t][e];
     if (turn + 1 < TURNS) fetch(turn + 1);
     const int at = (is_q ? C_BIAS : B_BIAS) + ((group * HEADS + turn * NORM_HEADS) * R + r) * N;
     write_sums(a.bias_sums + run * B_NORM + at, R * N, HEADS - turn * NORM_HEADS, d_bias, turn);
   }
   EACH (e, OWN)
-    if (N != N_LANES && column[e] >= N)
+    if (N != PLACES && column[e] >= N)
       EACH (t, TOKENS) d_normed[t][e] = 0;  // nothing wrote these places
 
   float weight[OWN], d_weight[NORM_HEADS][OWN] = {};

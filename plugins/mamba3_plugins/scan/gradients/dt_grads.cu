@@ -10,7 +10,7 @@ struct Args : LayerArgs {
   Ends* ends;
 };
 
-constexpr int OWN_ANGLES = K_LANES / 32, GROUP = 16;  // tokens at a time, one a lane
+constexpr int OWN_ANGLES = CEIL_DIV(K_LANES, 32), GROUP = 16;  // tokens at a time, one a lane
 static_assert(WARPS == SUMMED_HEADS);
 
 DEVICE i64 row_of_span(const Args& a, i64 span) {
@@ -70,17 +70,17 @@ KERNEL(THREADS, 3) ENTRY(const Args a) {
   const int begin = offset, end = begin + span_tokens(a) < row.length ? begin + span_tokens(a) : row.length;
 
   // What all tokens after the span add to the running sums.
-  const Ends& ends = ends_at(a, index, head);
+  const Ends* ends = a.ends ? &ends_at(a, index, head) : nullptr;
   const Border* border = end < row.length ? borders_at(a, span + 1, head) : nullptr;
-  float d_decay = border ? border[0].dot + border[1].dot + border[2].dot + border[3].dot : ends.last.dot;
-  float d_turn[OWN_ANGLES] = {}, d_bias = 0;
+  float d_decay = ends && !border ? ends->last.dot : 0, d_turn[OWN_ANGLES] = {}, d_bias = 0;
+  if (border)
+    EACH (w, BORDERS) d_decay += border[w].dot;
   EACH (i, OWN_ANGLES) {
     const int j = 32 * i + lane;
     if (j >= K) continue;
-    d_turn[i] = ends.d_last_theta[j];
+    if (ends) d_turn[i] = ends->d_last_theta[j] + (border ? ends->last.cross[j] : 0);
     if (border)
-      d_turn[i] += ends.last.cross[j] -
-                   (border[0].cross[j] + border[1].cross[j] + border[2].cross[j] + border[3].cross[j]);
+      EACH (w, BORDERS) d_turn[i] -= border[w].cross[j];
   }
 
   const float dt_bias = a.params[DT_BIAS + head];
@@ -92,16 +92,22 @@ KERNEL(THREADS, 3) ENTRY(const Args a) {
     Gates d = {};
     if (lane < count) {
       raw = load_gates(a.proj + (first + lane) * WIDTH, head);
-      scalars = d_scalars_at(a, first + lane, head);
-      d.carry = group + lane ? d_scalars_at(a, first + lane - 1, head).next_carry : ends.d_first_carry;
+      if (group + lane == 0 && ends) d.carry = ends->d_first_carry;
+      EACH (slice, SLICES) {
+        const Scalars* own = &d_scalars_at(a, first + lane, head * SLICES + slice);
+        const Scalars token = own[0];
+        scalars.decay += token.decay, scalars.gamma += token.gamma;
+        if (group + lane) d.carry += own[-1].next_carry;
+      }
     }
     EACH (i, OWN_ANGLES) {
       const int j = 32 * i + lane;
-      const float* d_theta = d_theta_at(a, first, head) + d_theta_place(j);
+      const float* d_theta = d_theta_at(a, first, head * SLICES) + d_theta_place(j);
       float own[GROUP], omega[GROUP];
       EACH (t, GROUP) {
         const bool real = t < count && j < K;
-        own[t] = real ? d_theta[t * H * K_LANES] : 0;
+        own[t] = real ? d_theta[t * H * SLICES * K_LANES] : 0;
+        if (SLICES > 1 && real) own[t] += d_theta[(t * H * SLICES + 1) * K_LANES];
         omega[t] = !real    ? 0
                    : TENSOR ? a.omega[(first + t) * K_LANES + j]
                             : PI * tanhf(widen(a.proj[(first + t) * WIDTH + AT_ANGLES + j]));
@@ -119,7 +125,7 @@ KERNEL(THREADS, 3) ENTRY(const Args a) {
       for (int t = warp_index(); t < count; t += WARPS) {
         float sum = 0;
         EACH (w, WARPS) sum += w < heads ? d_omega[w][t][lane] : 0;
-        d_theta_at(a, first + t, first_head)[j] = sum;
+        if (j < K) d_theta_at(a, first + t, first_head * SLICES)[j] = sum;
       }
       sync_block();
     }
@@ -132,6 +138,6 @@ KERNEL(THREADS, 3) ENTRY(const Args a) {
   d_bias = lane_sum(d_bias);
   if (writes && lane == 0) a.span_sums[job] = d_bias;
   EACH (i, OWN_ANGLES)
-    if (writes && begin == 0 && 32 * i + lane < K)
+    if (writes && ends && begin == 0 && 32 * i + lane < K)
       a.d_first_angle[(index * H + head) * K + 32 * i + lane] = d_turn[i];
 }

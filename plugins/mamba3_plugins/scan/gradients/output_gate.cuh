@@ -2,11 +2,34 @@
 #pragma once
 #include "scan/gradients/backward.cuh"
 
-// A lane's elements of a head: adjacent on the tensor-core route, 32 apart on the general one.
-constexpr int OWN_P = CEIL_DIV(P, 32);
-DEVICE int own_p(int e) { return TENSOR ? 2 * lane_index() + e : 32 * e + lane_index(); }
+// A lane's elements of a head: adjacent on the tensor-core route, 32 apart on the general one. ROW_LANES
+// share a row.
+#if TENSOR
+#include "scan/tensor/prepared.cuh"
+constexpr int OWN_P = 2, ROW_LANES = ValueLanes::PAIRS;
+DEVICE int own_p(int e) { return value_column() + e; }
+DEVICE bool has_p(int e) { return has_column(own_p(e)); }
+DEVICE float gate_sigmoid(float x) { return PARTS > 1 ? sigmoid(x) : fmaf(0.5f, fast_tanh(0.5f * x), 0.5f); }
+#else
+constexpr int OWN_P = CEIL_DIV(P, 32), ROW_LANES = 32;
+DEVICE int own_p(int e) { return 32 * e + lane_index(); }
 DEVICE bool has_p(int e) { return P % 32 == 0 || own_p(e) < P; }
+DEVICE float gate_sigmoid(float x) { return sigmoid(x); }
+DEVICE int slice_index() { return 0; }
+#endif
 using Own = float[OWN_P];
+
+// Writes the warp's sum of a parameter's gradient, at its offset in `params`.
+DEVICE void store_sum(const auto& a, i64 segment, int offset, const Own& own) {
+  EACH (e, OWN_P)
+    if (const float sum = strided_sum<ROW_LANES>(own[e]); has_p(e) && lane_index() < ROW_LANES)
+      row_sums_at(a, segment, warp_index() % SWEEP_WARPS)[offset + own_p(e)] = sum;
+}
+
+// Turns the gradient of normed = scale * y into that of y, given the row's mean of normed * d_normed.
+DEVICE void through_norm(Own& gradient, const Own& normed, float scale, float mean) {
+  EACH (e, OWN_P) gradient[e] = scale * (gradient[e] - normed[e] * mean);
+}
 
 struct GateParameters {
   Own mimo_z[R], mimo_o[R], norm;
@@ -22,41 +45,33 @@ struct GateParameters {
 
 // Sums the parameters' gradients over the tokens that this warp sees.
 struct GateGradients : GateParameters {
-  // One rank of one token: turns y into dy, and adds to dz. Elements past P must be zero.
-  DEVICE void add(const GateParameters& w, int r, Own& y, const Own& z, const Own& d_out, Own& dz) {
-    float squares = 0, along = 0;
-    EACH (e, OWN_P) squares = fmaf(y[e], y[e], squares);
-    const float scale = OUT_NORM ? inverse_sqrt(lane_sum(squares) / P + NORM_EPS) : 1;
-    Own d_unit;
+  // One rank of one token, from y after the output norm but for its weight. Adds to dz, writes the gradient
+  // of that y, and returns this lane's share of their dot product. Elements past P must be zero.
+  DEVICE float add(const GateParameters& w, int r, const Own& y, const Own& z, const Own& d_out, Own& dz,
+                   Own& dy) {
+    float dot = 0;
     EACH (e, OWN_P) {
-      y[e] *= scale;
-      const float input = z[e] * w.mimo_z[r][e], normed = y[e] * w.norm[e],
+      const float input = z[e] * w.mimo_z[r][e], weighted = y[e] * w.norm[e],
                   d_term = d_out[e] * w.mimo_o[r][e];
-      const float open = TENSOR ? fmaf(0.5f, fast_tanh(0.5f * input), 0.5f) : sigmoid(input),
-                  gate = MAMBA2 ? 1 : input * open;
-      const float d_input = MAMBA2 ? 0 : d_term * normed * fmaf(gate, 1 - open, open),
-                  d_normed = d_term * gate;
+      const float open = gate_sigmoid(input), gate = MAMBA2 ? 1 : input * open;
+      const float d_input = MAMBA2 ? 0 : d_term * weighted * fmaf(gate, 1 - open, open),
+                  d_weighted = d_term * gate;
       dz[e] = r ? fmaf(d_input, w.mimo_z[r][e], dz[e]) : d_input * w.mimo_z[r][e];
-      if (MIMO) mimo_z[r][e] += d_input * z[e], mimo_o[r][e] += d_out[e] * normed * gate;
-      if (OUT_NORM) norm[e] += d_normed * y[e];
-      d_unit[e] = d_normed * w.norm[e];
-      along = fmaf(d_unit[e], y[e], along);
+      if (MIMO) mimo_z[r][e] += d_input * z[e], mimo_o[r][e] += d_out[e] * weighted * gate;
+      if (OUT_NORM) norm[e] += d_weighted * y[e];
+      dy[e] = d_weighted * w.norm[e];
+      dot = fmaf(dy[e], y[e], dot);
     }
-    if (OUT_NORM) along = lane_sum(along) / P;
-    EACH (e, OWN_P) y[e] = OUT_NORM ? scale * (d_unit[e] - y[e] * along) : d_unit[e];
+    return dot;
   }
 
-  DEVICE void store(const auto& a, i64 row, int head) {
-    float* sums = row_sums_at(a, row, warp_index());
-    EACH (e, OWN_P) {
-      if (!has_p(e)) continue;
-      if (OUT_NORM) sums[Y_NORM + head * P + own_p(e)] = norm[e];
-      if (MIMO)
-        EACH (r, R) {
-          sums[MIMO_Z + (head * R + r) * P + own_p(e)] = mimo_z[r][e];
-          sums[MIMO_O + (head * R + r) * P + own_p(e)] = mimo_o[r][e];
-        }
-    }
+  DEVICE void store(const auto& a, i64 segment, int head) {
+    if (OUT_NORM) store_sum(a, segment, Y_NORM + head * P, norm);
+    if (MIMO)
+      EACH (r, R) {
+        store_sum(a, segment, MIMO_Z + (head * R + r) * P, mimo_z[r]);
+        store_sum(a, segment, MIMO_O + (head * R + r) * P, mimo_o[r]);
+      }
   }
 };
 
@@ -65,25 +80,18 @@ struct ValueGradients {
   Own mimo_x[R];
   float skip;
 
-  static DEVICE void load_scales(Own (&scales)[R], const auto& a, int head) {
-    EACH (r, R)
-      EACH (e, OWN_P) scales[r][e] = has_p(e) ? mimo(a, MIMO_X, head, r, own_p(e)) : 0;
-  }
-
-  DEVICE void add(const Own (&scales)[R], int r, const Own& dv, const Own& x, Own& dx) {
+  DEVICE void add(const Own& scale, int r, const Own& dv, const Own& x, Own& dx) {
     EACH (e, OWN_P) {
-      dx[e] = fmaf(dv[e], scales[r][e], dx[e]);
+      dx[e] = fmaf(dv[e], scale[e], dx[e]);
       if (MIMO) mimo_x[r][e] = fmaf(dv[e], x[e], mimo_x[r][e]);
     }
   }
 
-  DEVICE void store(const auto& a, i64 row, int head) {
-    float* sums = row_sums_at(a, row, warp_index());
+  DEVICE void store(const auto& a, i64 segment, int head) {
     skip = lane_sum(skip);
-    if (lane_index() == 0) sums[SKIP + head] = skip;
+    if (lane_index() == 0)
+      a.skip_sums[((segment * SWEEP_WARPS + warp_index()) * SLICES + slice_index()) * H + head] = skip;
     if (MIMO)
-      EACH (r, R)
-        EACH (e, OWN_P)
-          if (has_p(e)) sums[MIMO_X + (head * R + r) * P + own_p(e)] = mimo_x[r][e];
+      EACH (r, R) store_sum(a, segment, MIMO_X + (head * R + r) * P, mimo_x[r]);
   }
 };

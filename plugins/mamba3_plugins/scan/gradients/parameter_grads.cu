@@ -3,7 +3,8 @@
 #include "scan/gradients/backward.cuh"
 
 struct Args : LayerArgs {
-  float *d_params, *bias_sums, *norm_sums, *span_sums, *row_sums;
+  float *d_params, *bias_sums, *norm_sums, *span_sums, *row_sums, *skip_sums;
+  i64 segments;
   i64 adds;  // to d_params, for every slice of a batch but the first
 };
 
@@ -18,7 +19,9 @@ DEVICE Partials partials_of(const Args& a, int parameter) {
   if (parameter < B_NORM) return {a.bias_sums + parameter, blocks, B_NORM};
   if (parameter < MIMO_X) return {a.norm_sums + parameter - B_NORM, blocks * G * R, 2 * N};
   if (parameter >= DT_BIAS && parameter < SKIP) return {a.span_sums + parameter - DT_BIAS, count_spans(a), H};
-  return {row_sums_at(a, 0, 0) + parameter, a.batch * SWEEP_WARPS, PARAMETERS - MIMO_X};
+  const i64 warps = a.batch * a.segments * SWEEP_WARPS;
+  if (parameter >= SKIP) return {a.skip_sums + parameter - SKIP, warps * SLICES, H};
+  return {row_sums_at(a, 0, 0) + parameter, warps, DT_BIAS - MIMO_X};
 }
 
 KERNEL(THREADS, 1) ENTRY(const Args a) {

@@ -8,6 +8,7 @@ struct Args : PoolArgs {
   float *d_first_angle, *d_first_ssm, *d_first_k, *d_first_v, *row_sums;
   T *d_proj, *d_qk;
   Ends* ends;
+  i64 segments;
 };
 
 KERNEL(THREADS, 4) ENTRY(const Args a) {
@@ -43,7 +44,7 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
         sum = fmaf(d_ssm[p * N + n], a.first_k[at_k + r * H * N + n], sum);
       sum = lane_sum<4>(sum);
       dx = fmaf(sum, mimo(a, MIMO_X, head, r, p), dx);
-      if (MIMO && writes) row_sums_at(a, index, 0)[MIMO_X + (head * R + r) * P + p] += carry * sum * x[p];
+      if (MIMO && writes) row_sums_at(a, index * a.segments, 0)[MIMO_X + (head * R + r) * P + p] += carry * sum * x[p];
     }
     if (writes) a.d_first_v[at * P + p] = carry * dx, d_carry = fmaf(dx, x[p], d_carry);
   }
@@ -59,9 +60,10 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
       d_theta += cross(row.k[i + u], row.k[i + w], d_k[i + u], d_k[i + w]);
     ends.last.cross[j] = of_ssm, ends.d_last_theta[j] = d_theta;
   }
-  for (int i = thread; i < R * N; i += THREADS) {
-    T& dk = d_qk_at(a, last, head, false, i / N)[i % N];
-    dk = narrow(widen(dk) + turned_back(d_k + i / N * H * N, row.angle, column_at(i % N)));
+  for (int i = thread; i < R * N_LANES; i += THREADS) {
+    const int r = i / N_LANES, column = column_at(i % N_LANES);
+    T& dk = d_qk_at(a, last, head, false, r)[i % N_LANES];
+    if (column < N) dk = narrow(widen(dk) + turned_back(d_k + r * H * N, row.angle, column));
   }
   for (int p = thread; p < P; p += THREADS) {
     T& dx = a.d_proj[last * WIDTH + AT_X + head * P + p];

@@ -1,35 +1,32 @@
-// Norms B and C and activates the angles: one warp for each (token, group, rank).
+// Norms B and C and activates the angles: TILE_N / 2 lanes for each (token, group, rank).
 #include "scan/tensor/prepared.cuh"
 
 struct Args : TensorArgs {};
 
 KERNEL(THREADS, 1) ENTRY(const Args a) {
-  const i64 job = i64(block_index()) * (THREADS / 32) + warp_index(), token = job / (G * R);
+  const i64 job = (i64(block_index()) * THREADS + thread_index()) / KeyLanes::PAIRS, token = job / (G * R);
   const int group = job / R % G, r = job % R;
-  if (token >= (a.starts ? a.time : a.batch * a.time)) return;
-  const T* from = a.proj + token * WIDTH;
+  const bool real = token < (a.starts ? a.time : a.batch * a.time);
+  const T* from = a.proj + (real ? token : 0) * WIDTH;
 
-  Prepared words;
+  Prepared pairs;
   EACH (c, 2) {
-    float x[PANELS][2], squares = 0;
+    float x[PANELS][2] = {}, squares = 0;
     EACH (i, PANELS)
       EACH (half, 2) {
-        x[i][half] =
-            widen(from[(c ? AT_C : AT_B) + (r * G + group) * N + pair_index(32 * i + lane_index(), half)]);
+        if (has_pair(key_pair(i)))
+          x[i][half] = widen(from[(c ? AT_C : AT_B) + (r * G + group) * N + pair_index(key_pair(i), half)]);
         squares = fmaf(x[i][half], x[i][half], squares);
       }
-    const float scale = norm_scale(squares);
+    const float scale = norm_scale<KeyLanes::PAIRS>(squares);
     EACH (i, PANELS) {
-      EACH (half, 2)
-        x[i][half] *= scale * a.params[(c ? C_NORM : B_NORM) + pair_index(32 * i + lane_index(), half)];
-      words[c * PANELS + i] = pack(x[i][0], x[i][1]);
+      const Floats<2> weight = load_pair(a.params + (c ? C_NORM : B_NORM), key_pair(i));
+      pairs[c * PANELS + i] = pair_of(x[i][0] * (scale * weight[0]), x[i][1] * (scale * weight[1]));
     }
   }
-  prepared_at(a, token, group)[r * 32] = words;
-
+  if (!real) return;
+  prepared_at(a, token, group)[r * KeyLanes::PAIRS] = pairs;
   if (group == 0 && r == 0)
-    EACH (i, TURNING) {
-      const int j = 32 * i + lane_index();
-      omega_at(a, token)[32 * i] = j < K ? PI * tanhf(widen(from[AT_ANGLES + j])) : 0;
-    }
+    EACH (i, TURNING)
+      omega_at(a, token)[32 * i] = key_pair(i) < K ? PI * tanhf(widen(from[AT_ANGLES + key_pair(i)])) : 0;
 }

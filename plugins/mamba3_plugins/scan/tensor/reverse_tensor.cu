@@ -1,24 +1,40 @@
-// The tensor-core route's backward walk, with dS in registers. For each chunk, with S the state at its start,
-// dS the gradient at its end, W the weights of chunk.cuh, w the weights at its end, and M = V dY^T . W^T,
+// Runs backwards through one slice's chunks, with dS in registers. For each chunk, with S the state at its
+// start, dS the gradient at its end, W the weights of chunk.cuh, w the weights at its end, and M = V dY^T .
+// W^T,
 //   dV = w (K dS^T) + (K Q^T . W^T + D I) dY        dK = (w V) dS + M Q
 //   dQ = (2 ^ decay dY) S + M^T K                   dS <- 2 ^ decay_last dS + (2 ^ decay dY)^T Q.
 // dQ and dK share one rounded M, so that within a chunk their shares of the running sums cancel exactly.
+// One block for each (row, segment, head, slice).
 #include "scan/tensor/tensor_backward.cuh"
 
-struct Args : TensorArgs {
+struct Args : BackwardArgs {
   const float* d_last_ssm;
-  T *d_proj, *d_qk;
-  float *d_first_ssm, *saved_theta, *d_theta, *row_sums;
+  T* d_proj;
+  float *d_first_ssm, *d_theta, *row_sums, *skip_sums;
   Scalars* d_scalars;
   Border* borders;
 };
 
 struct Shared {
-  Saved saved;
-  Panel d_ssm[PANELS];
-  Chunk chunk;           // a warp's own rows of v also carry its dV, and then its M
-  Panel theta[TURNING];  // float32
+  StatePanels states[2 - EXACT];  // dS and S. If EXACT there is no room for both, and S follows dS
+  Values dy;
+  Keys q;
+  Values v;  // a warp's own rows also carry its dV and then, if they are wide enough, its M
+#if TILE_P < 64
+  Panel<64, 64> m;
+  DEVICE auto& mixed() { return m; }
+#else
+  DEVICE auto& mixed() { return v; }
+#endif
+  Plane<64, TILE_N> theta[TURNING];  // a float32 in each word
+  Chunk chunk;
+
+  DEVICE StatePanels& d_ssm() { return states[0]; }
+  DEVICE StatePanels& ssm() { return states[1 - EXACT]; }
 };
+
+constexpr int TILES = TILE_N / 8;  // of four pairs, in a panel
+DEVICE bool turns(int panel, int j) { return 32 * panel + 4 * j < K; }
 
 // The work on one chunk. This thread's rows are result_row(0) and result_row(1).
 struct Reverse {
@@ -28,44 +44,48 @@ struct Reverse {
   const int head;
   const i64 first;  // token
   const int count;
-  const float total;  // decay
+  const Exponent total;  // decay
 
-  float d_decay[2], d_weight[2], d_gamma[2], d_theta[TURNING][2][8];
+  float d_decay[2], d_weight[2], d_gamma[2], d_theta[TURNING][2][TILES < R ? R : TILES];
 
   DEVICE int token(int i) const { return result_row(i) / R; }
-  DEVICE float of_row(const float* values, int i) const { return values[result_row(i)]; }
+  DEVICE int own_head() const { return head * SLICES + slice_index(); }
 
   // dV, and the two left operands of dK: w V and M.
-  DEVICE void values(Result& dv, Left& v, Left& mixed, float skip) {
-    Left k[PANELS];
-    Result scores, dots;
-    EACH (i, PANELS) k[i].load(s.chunk.k[i]);
+  DEVICE void values(Result<TILE_P>& dv, Left<TILE_P>& v, Left<64>& mixed, const Stager& stager, float skip) {
+    Left<TILE_N> k[PANELS];
+    Result<64> scores, dots;
+    if (PARTS == 1)
+      EACH (i, PANELS) k[i].load(s.chunk.k[i]);
     EACH (i, PANELS) {
-      multiply<TRANSPOSED>(scores, k[i], s.chunk.q[i], i > 0);
-      multiply<TRANSPOSED>(dv, k[i], s.d_ssm[i], i > 0);
+      if (PARTS > 1 && i > 0) finish(scores, dv);  // one panel's registers at a time
+      if (PARTS > 1) k[i].load(s.chunk.k[i]);
+      multiply<TRANSPOSED>(scores, k[i], s.q[i], i > 0);
+      multiply<TRANSPOSED>(dv, k[i], s.d_ssm()[i], i > 0);
     }
-    float undone[2], weight[2], gamma[2], at_end[2];
+    Exponent undone[2];
+    float weight[2], gamma[2], at_end[2];
     EACH (i, 2) {
-      undone[i] = -of_row(s.chunk.decay, i), gamma[i] = of_row(s.chunk.gamma, i);
-      weight[i] = fast_exp2(of_row(s.chunk.source, i) - undone[i]);
-      at_end[i] = fast_exp2(of_row(s.chunk.source, i) + total);
+      const Exponent source = stager.of_row(stager.source, i);
+      undone[i] = -s.chunk.columns[result_row(i)], gamma[i] = stager.of_row(stager.gates.gamma, i);
+      weight[i] = power(source + -undone[i]), at_end[i] = power(source + total);
     }
     finish(scores, dv);
-    v.load(s.chunk.v);
-    multiply<TRANSPOSED>(dots, v, s.saved.dy, false);
+    v.load(s.v);
+    multiply<TRANSPOSED>(dots, v, s.dy, false);
     finish(dots);
     EACH (i, 2) {
-      EACH (j, 8)
-        d_weight[i] = fmaf(low(v.word(j, i)), dv.at[j][2 * i],
-                           fmaf(high(v.word(j, i)), dv.at[j][2 * i + 1], d_weight[i]));
-      d_weight[i] *= fast_exp2(total + undone[i]);
+      EACH (j, TILE_P / 8)
+        d_weight[i] = fmaf(low(v.pair(j, i)), dv.at[j][2 * i],
+                           fmaf(high(v.pair(j, i)), dv.at[j][2 * i + 1], d_weight[i]));
+      d_weight[i] *= power(total + undone[i]);
     }
-    v.scale_rows(at_end);
+    if (PARTS == 1) v.scale_rows(at_end);
     dv.scale_rows(at_end[0], at_end[1]);
 
-    Left weighed[2];
+    Left<64> weighed[2];
     weigh_products<LATER>(
-        weighed, undone, s.chunk.decay, [&](int j, int i, int e, Place place, float (&to)[2]) {
+        weighed, undone, s.chunk.columns, [&](int j, int i, int e, Place place, float (&to)[2]) {
           const float score = scores.at[j][2 * i + e], dot = dots.at[j][2 * i + e], both = score * dot;
           const float factor = place.own_token ? gamma[i] : place.decay * weight[i];
           d_weight[i] = fmaf(both, place.decay, d_weight[i]);
@@ -74,70 +94,73 @@ struct Reverse {
           if (place.diagonal) to[0] += skip, sums.skip += dot;
         });
     settle(dv);
-    multiply<PLAIN>(dv, weighed[0], s.saved.dy, true);
+    multiply<PLAIN>(dv, weighed[0], s.dy, true);
     finish(dv);
+    if (PARTS > 1) v.load(s.v), v.scale_rows(at_end);  // too many registers to have kept
     mixed = weighed[1];
   }
 
-  DEVICE void write_dx(const Result& dv, const u32 (&x)[WARP_TOKENS]) {
-    Own scales[R];
-    sums.load_scales(scales, a, head);
-    u32 rows[4][4], dx[WARP_TOKENS];
+  DEVICE void write_dx(const Result<TILE_P>& dv, const Stager& stager) {
+    const ValuePairs& x = stager.x;
+    Pair rows[ValueLanes::ROWS / 4][4];
+    ValuePairs dx;
     sync_warp();
-    rounded(dv).store(s.chunk.v);
+    rounded(dv).store(s.v);
     sync_warp();
-    EACH (quad, 4) s.chunk.v.load_rows(4 * quad, rows[quad]);
+    EACH (quad, ValueLanes::ROWS / 4) s.v.load_rows(4 * quad, rows[quad]);
     sync_warp();
-    EACH (t, WARP_TOKENS) {
+    EACH (t, ValueLanes::TOKENS) {
       Own sum = {};
       EACH (r, R) {
         dx[t] = rows[(t * R + r) / 4][(t * R + r) % 4];
-        sums.add(scales, r, {low(dx[t]), high(dx[t])}, {low(x[t]), high(x[t])}, sum);
+        sums.add(stager.value_scale[r].item, r, {low(dx[t]), high(dx[t])}, {low(x[t]), high(x[t])}, sum);
       }
-      if (MIMO) dx[t] = pack(sum[0], sum[1]);
+      if (MIMO) dx[t] = pair_of(sum[0], sum[1]);
     }
-    const int before = warp_index() * WARP_TOKENS;
+    const int before = group_warp() * WARP_TOKENS;
     store_pairs<WIDTH>(a.d_proj + (first + before) * WIDTH + AT_X + head * P, dx, count - before);
   }
 
-  // Writes a panel of dq or dk turned back, and adds its share of the running sums.
+  // Writes a panel of dq or dk rotated back, and adds its share of the running sums.
   template <bool IS_Q>
-  DEVICE void emit(const Result& gradient, const Left& values, int panel) {
-    Left theta;
+  DEVICE void emit(const Result<TILE_N>& gradient, const Left<TILE_N>& values, int panel) {
+    Fragment<TILE_N> theta;
     if (panel < TURNING) theta.load(s.theta[panel % TURNING]);
     EACH (i, 2) {
-      Words<4> words[2];
+      Vector<Pair, STORED_RUN> runs[TILES / STORED_RUN];
       float dot[2] = {};
-      EACH (j, 8) {
-        const float u = low(values.word(j, i)), w = high(values.word(j, i));
+      EACH (j, TILES) {
+        const float u = low(values.pair(j, i)), w = high(values.pair(j, i));
         float du = gradient.at[j][2 * i], dw = gradient.at[j][2 * i + 1];
         dot[0] = fmaf(u, du, dot[0]), dot[1] = fmaf(w, dw, dot[1]);
-        if (panel < TURNING) {
+        if (turns(panel, j)) {
           float sin, cos, &sum = d_theta[panel % TURNING][i][j];
           sum = IS_Q ? fmaf(u, dw, fmaf(-w, du, sum)) : cross(u, w, du, dw);
-          fast_sincos(as_float(theta.word(j, i)), sin, cos);
+          sin_and_cos(as_float(theta.word(j, i)), sin, cos);
           turn(du, dw, -sin, cos);
         }
-        words[j / 4][j % 4] = pack(du, dw);
+        runs[j / STORED_RUN][j % STORED_RUN] = pair_of(du, dw);
       }
       d_decay[i] += IS_Q ? dot[0] + dot[1] : -dot[0] - dot[1];
-      T* to = d_qk_at(a, first, head, IS_Q, 0) + i64(result_row(i)) * D_QK_ROW + 64 * panel;
+      T* to = d_qk_at(a, first, head, IS_Q, 0) + slice_index() * D_QK_SLICE + i64(result_row(i)) * D_QK_ROW +
+              64 * panel;
       if (token(i) < count)
-        EACH (half, 2) reinterpret_cast<Words<4>*>(to)[4 * half + lane_index() % 4] = words[half];
+        EACH (run, TILES / STORED_RUN)
+          reinterpret_cast<Vector<Pair, STORED_RUN>*>(to)[4 * run + lane_index() % 4] = runs[run];
     }
   }
 
   // dQ or dK = rows * states + mixed * others, a panel at a time, since dS leaves no registers for more.
   // Panels that turn come last for dK and first for dQ, so that d_theta is held briefly.
   template <bool IS_Q>
-  DEVICE void queries_or_keys(Left& rows, Left& mixed) {
+  DEVICE void queries_or_keys(Left<TILE_P>& rows, Left<64>& mixed) {
     EACH (i, PANELS) {
       const int panel = IS_Q ? i : PANELS - 1 - i;
-      Result gradient;
-      Left values;
-      multiply<PLAIN>(gradient, rows, (IS_Q ? s.saved.ssm : s.d_ssm)[panel], false);
-      multiply<PLAIN>(gradient, mixed, (IS_Q ? s.chunk.k : s.chunk.q)[panel], true);
-      values.load((IS_Q ? s.chunk.q : s.chunk.k)[panel]);
+      Result<TILE_N> gradient;
+      Left<TILE_N> values;
+      multiply<PLAIN>(gradient, rows, (IS_Q ? s.ssm() : s.d_ssm())[panel], false);
+      multiply<PLAIN>(gradient, mixed, (IS_Q ? s.chunk.k : s.q)[panel], true);
+      values.load((IS_Q ? s.q : s.chunk.k)[panel]);
       finish(gradient);
       emit<IS_Q>(gradient, values, panel);
       if (IS_Q && panel < TURNING) write_theta(panel % TURNING);
@@ -146,115 +169,123 @@ struct Reverse {
 
   // A token's ranks are adjacent rows, so the lanes that sum them are four apart.
   DEVICE void write_theta(int panel) {
+    constexpr int RUN = R == 1 ? STORED_RUN : R;
     EACH (i, 2) {
-      float* to = d_theta_at(a, first + token(i), head) + 32 * panel;
-      const float (&own)[8] = d_theta[panel][i];
-      EACH (run, (R == 1 ? 2 : 8 / R)) {
-        const float sum = scatter_sum<R, 4>(own + run * R);
-        if (token(i) >= count) continue;
-        if (R == 1)
-          reinterpret_cast<Floats<4>*>(to)[4 * run + lane_index() % 4] = {
-              own[4 * run % 8], own[4 * run % 8 + 1], own[4 * run % 8 + 2], own[4 * run % 8 + 3]};
-        else
-          to[4 * R * run + lane_index() % (4 * R)] = sum;
+      float* to = d_theta_at(a, first + token(i), own_head()) + 32 * panel;
+      EACH (run, CEIL_DIV(TILES, RUN)) {
+        if (!turns(panel, run * RUN)) continue;
+        const float* own = d_theta[panel][i] + run * RUN;
+        if constexpr (R == 1) {
+          Floats<RUN> stored;
+          EACH (j, RUN) stored[j] = own[j];
+          if (token(i) < count) reinterpret_cast<Floats<RUN>*>(to)[4 * run + lane_index() % 4] = stored;
+        } else {
+          const float sum = scatter_sum<R, 4>(own);
+          const int pair = 4 * R * run + lane_index() % (4 * R);
+          if (token(i) < count && (TILES >= R || pair < TILE_N / 2)) to[pair] = sum;
+        }
       }
     }
-  }
-
-  // Starts taking dS to the chunk's start.
-  DEVICE void state(Result (&d_ssm)[PANELS], Left& dy) {
-    dy.load_transposed(s.saved.dy);
-    dy.scale_columns(s.chunk.decay, 0);
-    EACH (i, PANELS) d_ssm[i].scale_rows(fast_exp2(total), fast_exp2(total));
-    settle(d_ssm);
-    EACH (i, PANELS) multiply<PLAIN>(d_ssm[i], dy, s.chunk.q[i], true);
   }
 
   DEVICE void write_scalars() {
     EACH (i, 2) {
       const float weight = lane_sum<4 * R>(d_weight[i]);
       const Scalars own = {lane_sum<4 * R>(d_decay[i]), weight + lane_sum<4 * R>(d_gamma[i]), weight};
-      if (token(i) < count && lane_index() % (4 * R) == 0) d_scalars_at(a, first + token(i), head) = own;
+      if (token(i) < count && lane_index() % (4 * R) == 0)
+        d_scalars_at(a, first + token(i), own_head()) = own;
     }
   }
 
-  DEVICE void write_border(const Result (&d_ssm)[PANELS], Border& border) {
+  DEVICE void write_border(const StateMatrix& d_ssm, Border* borders) {
+    if (!has_rows<TILE_P>()) return;
+    Border& border = borders[slice_index() * TILE_P / 16 + group_warp()];
     float dot[2] = {};
     EACH (panel, PANELS) {
-      Left ssm;
-      ssm.load(s.saved.ssm[panel]);
-      float crosses[8] = {};
-      EACH (j, 8)
+      Left<TILE_N> ssm;
+      ssm.load(s.ssm()[panel]);
+      float crosses[TILES] = {};
+      EACH (j, TILES)
         EACH (i, 2) {
-          const float u = low(ssm.word(j, i)), w = high(ssm.word(j, i));
+          const float u = low(ssm.pair(j, i)), w = high(ssm.pair(j, i));
           const float du = d_ssm[panel].at[j][2 * i], dw = d_ssm[panel].at[j][2 * i + 1];
           dot[0] = fmaf(u, du, dot[0]), dot[1] = fmaf(w, dw, dot[1]);
-          crosses[j] = fmaf(u, dw, fmaf(-w, du, crosses[j]));
+          if (turns(panel, j)) crosses[j] = fmaf(u, dw, fmaf(-w, du, crosses[j]));
         }
-      if (panel < TURNING) border.cross[32 * panel + lane_index()] = scatter_sum<8, 4>(crosses);
+      if (panel >= TURNING) continue;
+      const float cross = strided_sum<KeyLanes::PAIRS>(scatter_sum<TILES, 4>(crosses));
+      if (lane_index() < KeyLanes::PAIRS) border.cross[key_pair(panel)] = cross;
     }
     const float sum = lane_sum(dot[0] + dot[1]);
     if (lane_index() == 0) border.dot = sum;
   }
 };
 
-KERNEL(THREADS, 2) ENTRY(const Args a) {
+KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   Shared& s = shared<Shared>();
-  const int head = block_index() % H;
-  const Row row = find_row(a, block_index() / H, head);
-  const i64 at_ssm = i64(block_index()) * P * N;
-  Result d_ssm[PANELS];
-  for_each_element(d_ssm, [&](float& d, int p, int n) { d = a.d_last_ssm[at_ssm + p * N + n]; });
+  const Segment segment(a, a.segments);
+  const int head = segment.head;
+  const Row row = find_row(a, segment.row, head);
+  const i64 at_ssm = (segment.row * H + head) * P * N;
+  StateMatrix d_ssm = {};
+  if (!row.stateless) load_matrix(d_ssm, a.d_last_ssm + at_ssm);
+  for (int i = CEIL_DIV(row.length, a.segment_tokens) - 1; i > segment.index; --i)
+    segment.summaries[i].apply(d_ssm, [](Floats<4>&, int, int) {});
   const float skip = a.params[SKIP + head];
   ValueGradients sums = {};
   Stager stager(a, row, head);
   float theta[TURNING];
 
-  const auto fetch_own = [&](int begin) {
-    stager.fetch_own(begin);
-    EACH (i, TURNING) theta[i] = begin < row.length ? theta_at(a, span_of(row, begin), head)[32 * i] : 0;
+  const auto fetch_theta = [&](int begin) {
+    EACH (i, TURNING) theta[i] = begin < row.length ? theta_at(a, segment, row, begin)[32 * i] : 0;
   };
-  int begin = row.length ? (row.length - 1) / CHUNK * CHUNK : 0;
-  fetch_own(begin);
-  stager.fetch_common(begin);
-  while (begin < row.length) {
+  const int nowhere = row.length;  // a chunk from which nothing is fetched
+  int begin = segment.begin < row.length ? (smaller(segment.end, row.length) - 1) / CHUNK * CHUNK : nowhere;
+  stager.fetch(begin), fetch_theta(begin);
+  while (begin != nowhere) {
     stager.sum(s.chunk, begin);
     sync_block();
-    each_saved_piece<PANELS + 1>(reinterpret_cast<Panel*>(&s.saved), saved_at(a, row, begin, head),
-                                 [](Words<4>* own, Words<4>* kept) { copy_async(own, kept); });
-    const float total = stager.stage<true>(s.chunk, theta);
+    const Saved saved(a, segment, row, begin);
+    saved.fetch_dy(s.dy);
+    if (!EXACT) saved.fetch(s.ssm());
+    const Exponent total = stager.advance<LATER>(s.chunk, theta);
+    stager.stage_keys_and_queries(s.chunk, s.q);
+    stager.stage_values(s.v);
     EACH (i, TURNING)
-      EACH (quad, 4) {
+      EACH (quad, KeyLanes::ROWS / 4) {
         u32 angles[4];
         EACH (e, 4) angles[e] = as_bits(stager.angle[(4 * quad + e) / R][i]);
         s.theta[i].store_rows(4 * quad, angles);
       }
-    EACH (i, PANELS) rounded(d_ssm[i]).store(s.d_ssm[i]);
+    stage_matrix(d_ssm, s.d_ssm());
     await_copies();
     publish_panels();
 
     Reverse reverse{s, a, sums, head, row.first + begin, row.length - begin, total};
-    Result dv;
-    Left rows, mixed;
-    reverse.values(dv, rows, mixed, skip);
-    reverse.write_dx(dv, stager.x);
-    mixed.store(s.chunk.v);
+    Result<TILE_P> dv;
+    Left<TILE_P> rows;
+    Left<64> mixed;
+    reverse.values(dv, rows, mixed, stager, skip);
+    reverse.write_dx(dv, stager);
+    mixed.store(s.mixed());
     reverse.queries_or_keys<false>(rows, mixed);
-    rows.load(s.saved.dy);
-    rows.scale_rows({fast_exp2(s.chunk.decay[result_row(0)]), fast_exp2(s.chunk.decay[result_row(1)])});
-    sync_block();
-    mixed.load_transposed(s.chunk.v);
+    if (EXACT) sync_block(), saved.fetch(s.ssm());
+    rows.load(s.dy);
+    rows.scale_rows({power(s.chunk.columns[result_row(0)]), power(s.chunk.columns[result_row(1)])});
+    if (EXACT) await_copies();
+    EXACT ? publish_panels() : sync_block();
+    mixed.load_transposed(s.mixed());
     reverse.queries_or_keys<true>(rows, mixed);
 
-    const int next = begin ? begin - CHUNK : row.length;  // where nothing is fetched
-    fetch_own(next);
-    reverse.state(d_ssm, rows);
+    const int next = begin > segment.begin ? begin - CHUNK : nowhere;
+    stager.fetch_values(next), stager.fetch_gates(next), fetch_theta(next);
+    accumulate(d_ssm, power(total), mixed, s.dy, s.chunk.columns, {}, s.q);
     reverse.write_scalars();
     finish(d_ssm);
     stager.fetch_common(next);
-    reverse.write_border(d_ssm, borders_at(a, span_of(row, begin), head)[warp_index()]);
+    reverse.write_border(d_ssm, borders_at(a, span_of(segment, row, begin), head));
     begin = next;
   }
-  for_each_element(d_ssm, [&](float& d, int p, int n) { a.d_first_ssm[at_ssm + p * N + n] = d; });
-  sums.store(a, block_index() / H, head);
+  if (segment.index == 0 && !row.stateless) store_matrix(d_ssm, a.d_first_ssm + at_ssm);
+  sums.store(a, job_index() / H, head);
 }

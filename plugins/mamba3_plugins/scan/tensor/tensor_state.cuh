@@ -1,109 +1,168 @@
-// One head's state as the tensor-core kernels hold it, and its ways to and from memory.
+// One slice of a head's state as the tensor-core kernels hold it, and how it is read, written and updated.
 #pragma once
 #include "scan/tensor/chunk.cuh"
 
-// Calls visit(element, p, n) for this thread's elements of a P x N matrix.
-template <class Visit>
-DEVICE void for_each_element(Result (&matrix)[PANELS], Visit visit) {
-  EACH (panel, PANELS)
-    EACH (j, 8)
-      EACH (e, 4)
-        visit(matrix[panel].at[j][e], result_row(e / 2), pair_index(32 * panel + result_pair(j), e % 2));
+// A TILE_P x N matrix, S or its gradient. Warps past its rows hold zeros.
+using StateMatrix = Result<TILE_N>[PANELS];
+using StatePanels = Panel<TILE_P, TILE_N>[PANELS];
+
+// Calls visit(u, w, p, pair) for the two halves of each of this thread's pairs that are not padding.
+DEVICE void each_pair(StateMatrix& matrix, auto visit) {
+  EACH (i, 2)
+    if (const int p = slice_index() * TILE_P + result_row(i); P % 64 == 0 || p < P)
+      EACH (panel, PANELS)
+        EACH (j, TILE_N / 8)
+          if (const int pair = 32 * panel + result_pair(j); has_pair(pair))
+            visit(matrix[panel].at[j][2 * i], matrix[panel].at[j][2 * i + 1], p, pair);
 }
 
-// What a run of tokens does to the state, stored in the threads' own order.
+// From and to a head's (P, N) floats. Loading leaves the padding as it was.
+DEVICE void load_matrix(StateMatrix& matrix, const float* from) {
+  each_pair(matrix, [&](float& u, float& w, int p, int pair) {
+    const Floats<2> both = load_pair(from + p * N, pair);
+    u = both[0], w = both[1];
+  });
+}
+DEVICE void store_matrix(StateMatrix& matrix, float* to) {
+  each_pair(matrix, [&](float u, float w, int p, int pair) {
+    if (MIMO)
+      to[p * N + pair_index(pair, 0)] = u, to[p * N + pair_index(pair, 1)] = w;
+    else
+      reinterpret_cast<Floats<2>*>(to + p * N)[pair] = {u, w};
+  });
+}
+
+DEVICE void stage_matrix(const StateMatrix& matrix, StatePanels& panels) {
+  if (has_rows<TILE_P>())
+    EACH (i, PANELS) rounded(matrix[i]).store(panels[i]);
+}
+
+// Starts matrix <- alpha matrix + (2 ^ (exponents + shift) values)^T keys. `left` is busy until finish().
+DEVICE void accumulate(StateMatrix& matrix, float alpha, Left<64>& left, const Values& values,
+                       const Exponent* exponents, Exponent shift, const Keys& keys) {
+  if (has_rows<TILE_P>()) {
+    left.load_transposed(values);
+    left.scale_columns(exponents, shift);
+  } else if (WGMMA) {  // which every warp must issue
+    left = {};
+  } else {
+    return;
+  }
+  EACH (i, PANELS) matrix[i].scale_rows(alpha, alpha);
+  settle(matrix);
+  EACH (i, PANELS) multiply<PLAIN>(matrix[i], left, keys[i], true);
+}
+
+// What a run of tokens does to a matrix, stored in the threads' own order.
 struct Summary {
-  Floats<4> ssm[PANELS][8][THREADS];
+  Floats<4> added[PANELS][TILE_N / 8][2 * TILE_P];
   float theta[PANELS][32];
   float decay, padding[3];
+
+  DEVICE void write(const StateMatrix& matrix, float whole_decay) {
+    if (has_rows<TILE_P>())
+      EACH (i, PANELS)
+        EACH (j, TILE_N / 8) {
+          const float (&at)[4] = matrix[i].at[j];
+          added[i][j][group_thread()] = {at[0], at[1], at[2], at[3]};
+        }
+    if (group_thread() == 0) decay = whole_decay;
+  }
+
+  // Takes a matrix past the run. adjust(four, panel, j) may change what is added to matrix[panel].at[j].
+  DEVICE void apply(StateMatrix& matrix, auto adjust) const {
+    const float alpha = fast_exp2(decay);
+    if (has_rows<TILE_P>())
+      EACH (i, PANELS)
+        EACH (j, TILE_N / 8) {
+          Floats<4> four = added[i][j][group_thread()];
+          adjust(four, i, j);
+          EACH (e, 4) matrix[i].at[j][e] = fmaf(alpha, matrix[i].at[j][e], four[e]);
+        }
+  }
 };
 
 // Between chunks `ssm` already holds the next token's share of the last one: S_t + carry_{t+1} U_t.
 struct State {
-  Result ssm[PANELS];
-  float theta[TURNING];  // lane l has pair l
+  StateMatrix ssm;
+  float theta[TURNING];  // of key_pair()
 
-  DEVICE void load(const TensorArgs& a, const Row& row, int head) {
+  // Into a state of zeros.
+  DEVICE void load(const LayerArgs& a, const Row& row, int head) {
+    if (row.stateless) return;
     const float carry =
         activate(load_gates(a.proj + row.first * WIDTH, head), a.params[DT_BIAS + head]).carry;
     if (row.half)
-      for_each_element(ssm, [&](float& s, int p, int n) { s = f16_to_float(row.halves()[p * N + n]); });
-    else
-      for_each_element(ssm, [&](float& s, int p, int n) { s = row.ssm[p * N + n]; });
-    for (int r = 0; r < R; ++r)
-      for_each_element(ssm, [&](float& s, int p, int n) {
-        s = fmaf(carry * row.v[p] * mimo(a, MIMO_X, head, r, p), row.k[r * H * N + n], s);
+      each_pair(ssm, [&](float& u, float& w, int p, int pair) {
+        u = f16_to_float(row.halves()[p * N + pair_index(pair, 0)]);
+        w = f16_to_float(row.halves()[p * N + pair_index(pair, 1)]);
       });
-    EACH (i, TURNING) theta[i] = 32 * i + lane_index() < K ? row.angle[32 * i + lane_index()] : 0;
+    else
+      load_matrix(ssm, row.ssm);
+    for (int r = 0; r < R; ++r)
+      each_pair(ssm, [&](float& u, float& w, int p, int pair) {
+        const float v = carry * row.v[p] * mimo(a, MIMO_X, head, r, p);
+        const Floats<2> k = load_pair(row.k + r * H * N, pair);
+        u = fmaf(v, k[0], u), w = fmaf(v, k[1], w);
+      });
+    EACH (i, TURNING) theta[i] = key_pair(i) < K ? row.angle[key_pair(i)] : 0;
   }
 
-  // After the row's last chunk, which is still staged.
-  DEVICE void store(const TensorArgs& a, const Row& row, int head, const Chunk& chunk) {
+  // After the row's last chunk, which is still staged. The block must hold every slice.
+  DEVICE void store(const LayerArgs& a, const Row& row, int head, const Chunk& chunk) {
+    if (row.stateless) return;
     if (const u32 steps = row.steps(); row.half)
-      for_each_element(
-          ssm, [&](float& s, int p, int n) { row.halves()[p * N + n] = dithered(s, p * N + n, steps); });
+      each_pair(ssm, [&](float u, float w, int p, int pair) {
+        EACH (half, 2) {
+          const int at = p * N + pair_index(pair, half);
+          row.halves()[at] = dithered(half ? w : u, at, steps);
+        }
+      });
     else
-      for_each_element(ssm, [&](float& s, int p, int n) { row.ssm[p * N + n] = s; });
-    const int lane = lane_index(), last = row.length - 1;
-    for (int r = warp_index(); r < R; r += 4)
-      EACH (i, PANELS) {
-        const u32 word = chunk.k[i].word(last % CHUNK * R + r, lane);
-        row.k[r * H * N + pair_index(32 * i + lane, 0)] = low(word);
-        row.k[r * H * N + pair_index(32 * i + lane, 1)] = high(word);
-      }
+      store_matrix(ssm, row.ssm);
+    const int r = warp_index(), last = row.length - 1;
     if (thread_index() < P)
       row.v[thread_index()] = widen(a.proj[(row.first + last) * WIDTH + AT_X + head * P + thread_index()]);
-    if (warp_index() == 0)
-      EACH (i, TURNING)
-        if (32 * i + lane < K) row.angle[32 * i + lane] = theta[i];
+    if (r >= R || lane_index() >= KeyLanes::PAIRS) return;
+    EACH (i, PANELS) {
+      const Pair k = chunk.k[i].pair(last % CHUNK * R + r, lane_index());
+      if (has_pair(key_pair(i)))
+        EACH (half, 2) row.k[r * H * N + pair_index(key_pair(i), half)] = half ? high(k) : low(k);
+    }
+    EACH (i, TURNING)
+      if (r == 0 && key_pair(i) < K) row.angle[key_pair(i)] = theta[i];
   }
 
   DEVICE void summarise(Summary& summary, float decay) const {
-    EACH (i, PANELS)
-      EACH (j, 8) {
-        const float (&at)[4] = ssm[i].at[j];
-        summary.ssm[i][j][thread_index()] = {at[0], at[1], at[2], at[3]};
-      }
-    if (warp_index() == 0)
+    summary.write(ssm, decay);
+    if (group_warp() == 0)
       EACH (i, TURNING) summary.theta[i][lane_index()] = theta[i];
-    if (thread_index() == 0) summary.decay = decay;
   }
 
-  // Takes the state past a summarised run. The run began at angle zero, so it is turned into place.
+  // Takes the state past a summarised run. The run began at angle zero, so it is rotated into place.
   DEVICE void follow(const Summary& summary) {
-    const float alpha = fast_exp2(summary.decay);
-    EACH (i, PANELS) {
-      float sin = 0, cos = 1;
-      if (i < TURNING) {
-        float& angle = theta[i % TURNING];
-        fast_sincos(angle, sin, cos);
-        angle = wrap(angle + summary.theta[i][lane_index()]);
-      }
-      EACH (j, 8) {
-        Floats<4> added = summary.ssm[i][j][thread_index()];
-        if (i < TURNING) {
-          const float own_sin = shuffle(sin, result_pair(j)), own_cos = shuffle(cos, result_pair(j));
-          turn(added[0], added[1], own_sin, own_cos);
-          turn(added[2], added[3], own_sin, own_cos);
-        }
-        EACH (e, 4) ssm[i].at[j][e] = fmaf(alpha, ssm[i].at[j][e], added[e]);
-      }
+    float sin[TURNING], cos[TURNING];
+    EACH (i, TURNING) {
+      sin_and_cos(theta[i], sin[i], cos[i]);
+      theta[i] = wrap(theta[i] + summary.theta[i][lane_index()]);
     }
+    summary.apply(ssm, [&](Floats<4>& added, int panel, int j) {
+      if (32 * panel + 4 * j >= K) return;
+      const float own_sin = shuffle(sin[panel % TURNING], result_pair(j)),
+                  own_cos = shuffle(cos[panel % TURNING], result_pair(j));
+      turn(added[0], added[1], own_sin, own_cos);
+      turn(added[2], added[3], own_sin, own_cos);
+    });
   }
 
   // Starts ssm <- 2 ^ decay ssm + (weighted V)^T K.
-  DEVICE void absorb(Left& values, const Chunk& chunk, float decay) {
-    values.load_transposed(chunk.v);
-    values.scale_columns(chunk.source, decay);
-    const float alpha = fast_exp2(decay);
-    EACH (i, PANELS) ssm[i].scale_rows(alpha, alpha);
-    settle(ssm);
-    EACH (i, PANELS) multiply<PLAIN>(ssm[i], values, chunk.k[i], true);
+  DEVICE void absorb(Left<64>& left, const Chunk& chunk, const Values& v, Exponent decay) {
+    accumulate(ssm, power(decay), left, v, chunk.columns, decay, chunk.k);
   }
 };
 
 struct SegmentArgs : TensorArgs {
-  Summary* summaries;  // (batch, H, segments)
+  Summary* summaries;  // (batch, H, SLICES, segments)
   i64 segments, segment_tokens;
 };
 
@@ -115,9 +174,19 @@ struct Segment {
   i64 row;
   Summary* summaries;  // `segments` of them
 
-  DEVICE explicit Segment(const SegmentArgs& a, u32 launched) {
-    head = block_index() % H, index = block_index() / H % launched, row = block_index() / H / launched;
+  // For a launch over `count` segments of each row, from the `first`.
+  DEVICE Segment(const SegmentArgs& a, u32 count, int first = 0) {
+    head = job_index() % H, index = first + job_index() / H % count, row = job_index() / H / count;
     begin = index * a.segment_tokens, end = begin + a.segment_tokens;
-    summaries = a.summaries + (row * H + head) * a.segments;
+    summaries = a.summaries + ((row * H + head) * SLICES + slice_index()) * a.segments;
+  }
+
+  DEVICE State first_state(const SegmentArgs& a, const Row& tokens) const {
+    State state = {};
+    if (a.segments == 1)
+      state.load(a, tokens, head);
+    else
+      for (int i = 0; i <= index; ++i) state.follow(summaries[i]);
+    return state;
   }
 };
