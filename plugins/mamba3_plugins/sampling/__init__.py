@@ -6,19 +6,24 @@ import functools
 
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
 
-_PIECE_LOGITS = 2048
+_PIECE = 2048  # logits for one block
+_BINS = 561  # see pick.cuh
 
 
 @functools.lru_cache(maxsize=1024)
-def pick(rows: int, width: int, vocab_size: int) -> Plan:
-    """A token, or -1 if any logit is not finite, for each row: see pick.cu."""
-    pieces = ceil_div(width, _PIECE_LOGITS)
-    constants = {"DTYPE": dtype_constant("f32"), "WIDTH": width, "VOCAB": vocab_size, "PIECES": pieces}
+def pick(rows: int, width: int, vocab_size: int, draws: bool = True) -> Plan:
+    """A token, or -1 if any logit is not finite, for each row. Without `draws` it is the likeliest."""
+    pieces = ceil_div(width, _PIECE)
+    constants = {"WIDTH": width, "VOCAB": vocab_size, "PIECE": _PIECE, "PIECES": pieces, "BINS": _BINS}
 
-    def launch(name: str, most_threads: int, blocks: int) -> Launch:
+    def launch(name: str, most_threads: int, shared_bytes: int, blocks: int) -> Launch:
         threads = min(most_threads, max(32, 1 << (width // 8).bit_length()))
-        return Launch(Kernel.of(f"sampling/{name}", threads, 8 * threads, **constants), blocks, overlap=True)
+        kernel = Kernel.of(
+            f"sampling/{name}", threads, shared_bytes, DTYPE=dtype_constant("f32"), **constants
+        )
+        return Launch(kernel, blocks, overlap=True)
 
-    return Plan(
-        (launch("block_maxima", 128, rows * pieces), launch("pick", 1024, rows)), {"keys": 8 * rows * pieces}
-    )
+    launches = [launch("block_maxima", 128, 32, rows * pieces)]
+    launches += [launch("weights", 256, 16 * _BINS, rows * pieces)] if draws else []
+    scratch = {"keys": 8 * rows * pieces, "histograms": 16 * rows * _BINS * draws}
+    return Plan((*launches, launch("pick", 1024, 17 * 1024, rows)), scratch)

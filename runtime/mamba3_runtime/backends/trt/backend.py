@@ -112,7 +112,8 @@ class TrtBackend(Backend):
         )
         picks = max(size.rows * size.positions for size in most)
         self._tokens = queue.allocate(4 * picks)
-        self._keys = queue.allocate(self._pick(picks).workspace_bytes)
+        plans = self._pick(picks, draws=False), self._pick(max(size.rows for size in most))
+        self._keys = queue.allocate(max(plan.workspace_bytes for plan in plans))
         shapes = [output_shapes(self.manifest, size) for size in most]
         self._outputs = {
             x.name: queue.allocate(np.dtype(x.dtype).itemsize * max(math.prod(one[x.name]) for one in shapes))
@@ -152,7 +153,7 @@ class TrtBackend(Backend):
 
     def _choose(self, rows: int, draws: int = 0) -> None:
         logits, tokens = self._outputs["logits"].handle, self._tokens.handle
-        self._pick(rows).run(
+        self._pick(rows, draws=bool(draws)).run(
             self._gpu, self.queue.stream, self._keys.handle, logits=logits, draws=draws, tokens=tokens
         )
 
