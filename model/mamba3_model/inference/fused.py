@@ -23,7 +23,7 @@ class _Linear(NamedTuple):
     transposed: Tensor  # a view, kept to save the host's time in each call
     bias: Tensor | None
     width: int  # of its output, which for a gated layer is half its rows
-    matvec: Plan | None  # its kernel for a single token, if that takes its sizes
+    matvecs: list[Plan]  # its kernel for one token, two and so on, as far as that takes its sizes
 
     def __call__(self, x: Tensor) -> Tensor:
         return (
@@ -46,16 +46,16 @@ class FusedLM:
         self.device, self.dtype = device, gpu.DTYPES[head.dtype]
         self.norm_settings = not config.rms_norm, config.norm_eps
         self.read_weights()
-        self._matvec_tokens = 1 if all(self._matvecs) else 0  # the most tokens that `_MatvecSteps` take
+        self._matvec_tokens = min(map(len, self._matvecs))  # the most tokens that `_MatvecSteps` take
         plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
-        plans += filter(None, self._matvecs) if self._matvec_tokens else []
+        plans += [plan for matvecs in self._matvecs for plan in matvecs[: self._matvec_tokens]]
         plans += [dense.swiglu(self.dtype, 1, config.mlp_width)] if config.mlp_width else []
         device.load(*(kernel for plan in plans for kernel in plan.kernels))
         load_scan(device, config.layer_shape, self.dtype)
 
     def read_weights(self) -> None:
         """Small parameters are copied, so call this after they change. It can be captured too."""
-        self._matvecs: list[Plan | None] = []
+        self._matvecs: list[list[Plan]] = []
         self._blocks = [self._block(block) for block in self.model.backbone.layers]
         self._head = _norm(self.model.backbone.norm_f), self._linear("logits", self.model.lm_head)
 
@@ -77,13 +77,15 @@ class FusedLM:
     def _linear(self, kind: str, linear: nn.Linear) -> _Linear:
         weight, bias = gpu.readable(linear.weight.detach()), linear.bias
         width = len(weight) // (2 if kind == "gate" else 1)
-        self._matvecs.append(dense.matvec(kind, self.dtype, width, weight.shape[1], *self.norm_settings))
+        sizes, counts = (kind, self.dtype, width, weight.shape[1]), range(1, dense.MATVEC_TOKENS + 1)
+        self._matvecs.append([plan for n in counts if (plan := dense.matvec(*sizes, *self.norm_settings, n))])
         return _Linear(weight, weight.T, None if bias is None else bias.detach(), width, self._matvecs[-1])
 
     @torch.no_grad()
     def __call__(self, input_ids: Tensor, slots: Tensor, lengths: Tensor, positions: Tensor) -> Tensor:
         """Feed row i's first `lengths[i]` ids to `slots[i]`, and return float32 logits at `positions[i]`."""
-        kind = _MatvecSteps if 0 < input_ids.numel() <= self._matvec_tokens else _GemmSteps
+        few = input_ids.shape[1] == 1 and 0 < len(input_ids) <= self._matvec_tokens
+        kind = _MatvecSteps if few else _GemmSteps
         steps = kind(self, slots, lengths, positions, input_ids.shape[1])
         embedded = self.model.backbone.embedding(input_ids).flatten(0, 1)
         return steps.logits(steps.run(self._blocks, embedded, self.pool.layers)[0], *self._head)
@@ -150,7 +152,7 @@ class _GemmSteps(_PoolSteps):
 
 
 class _MatvecSteps(_PoolSteps):
-    """One kernel for each linear layer, with the norm before it and the gate or addition after it."""
+    """For a few single tokens: a kernel for each linear layer, with its norm and its gate or addition."""
 
     def norm_linear(self, residual: Residual, norm: Any, linear: Any, dtype: Any) -> tuple[Tensor, Tensor]:
         base = residual.base
@@ -170,8 +172,7 @@ class _MatvecSteps(_PoolSteps):
         return out.expand(-1, self.positions.shape[1], -1)
 
     def _matvec(self, linear: _Linear, result: Tensor, **operands: Tensor) -> Tensor:
-        assert linear.matvec is not None
-        gpu.run(self.fused.device, linear.matvec, weight=linear.weight, **operands)
+        gpu.run(self.fused.device, linear.matvecs[len(result) - 1], weight=linear.weight, **operands)
         return result if linear.bias is None else result.add_(linear.bias)
 
 

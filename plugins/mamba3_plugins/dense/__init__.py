@@ -8,7 +8,9 @@ from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_con
 from mamba3_plugins.scan.shape import ITEM_BYTES
 
 MATVEC_KINDS = ("project", "gate", "logits", "add")
+MATVEC_TOKENS = 8  # the most
 _THREADS = 256
+_SHARED_BYTES = 64 * 1024  # all that sm_75 has
 _LANE_BYTES = 256  # of weights that a lane of matvec.cu holds in registers
 
 
@@ -25,23 +27,22 @@ def swiglu(dtype: str, rows: int, columns: int) -> Plan:
     return Plan((Launch(kernel, ceil_div(rows * pieces, _THREADS), {"rows": rows}, overlap=True),))
 
 
-def matvec(kind: str, dtype: str, rows: int, columns: int, layer_norm: bool, eps: float) -> Plan | None:
-    """None where rows of the weight are unaligned, or too long for a warp's registers."""
-    row_bytes = columns * ITEM_BYTES[dtype]
+@functools.lru_cache(maxsize=1024)
+def matvec(
+    kind: str, dtype: str, rows: int, columns: int, layer_norm: bool, eps: float, tokens: int = 1
+) -> Plan | None:
+    """None where rows of the weight are unaligned, or too long for the registers or for shared memory."""
+    row_bytes, padded = columns * ITEM_BYTES[dtype], 1 << (tokens - 1).bit_length()
     fitting = 32 * _LANE_BYTES // row_bytes
-    if row_bytes % 16 or fitting < (2 if kind == "gate" else 1):
+    tiles = 1 if kind == "add" else min(fitting, 2)  # "add" has few rows, and wants them spread out
+    shared_bytes = padded * (ceil_div(row_bytes, 128) * 128 + 128 + 256 * tiles)
+    too_long = fitting < (2 if kind == "gate" else 1) or shared_bytes > _SHARED_BYTES
+    if row_bytes % 16 or too_long or tokens > MATVEC_TOKENS:
         return None
-    warp_rows = 1 if kind == "add" else min(fitting, 2)  # "add" has few rows, and wants them spread out
-    kernel = Kernel.of(
-        "dense/matvec",
-        _THREADS,
-        row_bytes + 64,
-        **_constants(dtype, columns, layer_norm, eps),
-        KIND=MATVEC_KINDS.index(kind),
-        WARP_ROWS=warp_rows,
-    )
-    block_rows = _THREADS // 32 * (1 if kind == "gate" else warp_rows)
-    return Plan((Launch(kernel, ceil_div(rows, block_rows), {"rows": rows}, overlap=True),))
+    constants = _constants(dtype, columns, layer_norm, eps) | {"ROW_TILES": tiles, "TOKENS": padded}
+    kernel = Kernel.of("dense/matvec", _THREADS, shared_bytes, **constants, KIND=MATVEC_KINDS.index(kind))
+    blocks = ceil_div(rows, 8 if kind == "gate" else 8 * tiles)
+    return Plan((Launch(kernel, blocks, {"rows": rows, "tokens": tokens}, overlap=True),))
 
 
 def _constants(dtype: str, columns: int, layer_norm: bool = False, eps: float = 0.0) -> dict:

@@ -26,5 +26,5 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
       reinterpret_cast<Floats<RUN>*>(a.residual + first)[own_run(i)] = x.run[i];
     }
   }
-  x.normalise(a.out + first, weight, a.norm_bias, shared<float[2][THREADS / 32]>());
+  normalise(a.out + first, 0, {x}, weight, a.norm_bias, shared<float[2][WARPS]>());
 }
