@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -65,6 +66,11 @@ def load(autotune: bool) -> bool:
         ]
         assert len(kernel.configs) == 1, name
     return True
+
+
+def unless_too_large() -> contextlib.AbstractContextManager[object]:
+    """Skips a block whose kernels need more shared memory than the GPU has."""
+    return contextlib.suppress(importlib.import_module("triton").OutOfResources)
 
 
 def _find(name: str) -> Any:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 
@@ -21,7 +21,7 @@ from mamba3_files import atomic_file
 INFERENCE = {"siso-187m": [(1, 1)], "siso-1.5b": [(1, 1), (128, 1), (8, 2048)], "mimo-1.5b": [(128, 1)]}
 
 
-def rows(only: list[str], with_peer: bool) -> Iterator[tuple[Row, Work]]:
+def headline(only: list[str], with_peer: bool, autotune: bool) -> Iterator[tuple[Row, Work]]:
     def wanted(name: str) -> bool:
         return not only or any(text in name for text in only)
 
@@ -31,8 +31,15 @@ def rows(only: list[str], with_peer: bool) -> Iterator[tuple[Row, Work]]:
                 yield layers.layer(name, shape, batch, time, with_peer)
         if wanted(name := f"{kind} step with an f16 state, 128 x 1"):
             yield layers.layer(name, shape, 128, 1, False, "f16")
-        if wanted(name := f"{kind} forward and backward, 8 x 2048"):
-            yield layers.training(name, shape, 8, 2048, with_peer)
+        for batch, time in ((8, 2048), (1, 16384)):
+            if wanted(name := f"{kind} forward and backward, {batch} x {time}"):
+                yield layers.training(name, shape, batch, time, with_peer)
+    for precision in layers.F32_BOUNDS:
+        for work, measure in (("scan", layers.operator), ("forward and backward", layers.training)):
+            if wanted(name := f"f32 {work}, {precision}, 8 x 2048"):
+                torch.set_float32_matmul_precision(precision)
+                yield measure(name, layers.SISO, 8, 2048, False, torch.float32)
+                torch.set_float32_matmul_precision("highest")
     for size, calls in INFERENCE.items():
         named = {f"{size} {'decode' if t == 1 else 'prefill'}, {b} x {t}": (b, t) for b, t in calls}
         if jobs := {name: call for name, call in named.items() if wanted(name)}:
@@ -55,7 +62,7 @@ def ceilings() -> tuple[float, float]:
 
 
 def line(name: str, *cells: object) -> str:
-    return f"{name:40}" + "".join(f"{cell:>10}" for cell in cells)
+    return f"{name:44}" + "".join(f"{cell:>10}" for cell in cells)
 
 
 def describe(row: Row) -> str:
@@ -73,8 +80,10 @@ def describe(row: Row) -> str:
 
 
 @torch.no_grad()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(
+    rows: Callable[..., Iterator[tuple[Row, Work]]] = headline, description: str | None = __doc__
+) -> None:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", action="append", default=[], help="rows whose name holds this text")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     parser.add_argument("--profile", action="store_true", help="add our time by kernel; it slows later rows")
@@ -90,7 +99,7 @@ def main() -> None:
     if not with_peer:
         print("mamba-ssm is not installed, so the peer is not run.")
     print(line("", "error", "ours", "peer", "recorded", "floor", "ratio", "share", "our MiB", "peer MiB"))
-    for row, work in rows(args.only, with_peer):
+    for row, work in rows(args.only, with_peer, args.autotune):
         row.floor_ms = 1e3 * max(row.least_bytes / bandwidth, row.least_flop / rate)
         row.peer_recorded_ms = recorded.get(row.name)
         print(describe(row), flush=True)
