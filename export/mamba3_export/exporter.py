@@ -40,6 +40,7 @@ def export(
     dtype: str | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
     whole_sequence: bool = False,
+    fixed_shapes: bool = False,
     graphs_from: StrPath | None = None,
 ) -> Path:
     """Write `model` as a bundle of ONNX graphs, checked against PyTorch, and return its path.
@@ -52,6 +53,7 @@ def export(
         tokenizer: A Hugging Face id, a path or "bytes". The default is the one that the language model was
             loaded with, else the one that its config names.
         whole_sequence: Carry no state, and take each call as a sequence of its own.
+        fixed_shapes: The same, and take only the example's shapes, but for the batch size.
         graphs_from: A bundle of the same model with other weights. Its graphs are reused and checked, and
             its dtype is the default.
 
@@ -68,10 +70,10 @@ def export(
     dtype, graphs = _dtype(dtype, graphs_from), GraphSource(graphs_from, True) if graphs_from else None
     if convert := getattr(model, "to_language_model", None):  # Mamba3ForCausalLM, also inside PEFT's wrapper
         model = convert()
-    if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence:
+    if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence or fixed_shapes:
         if tokenizer is not None:
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")
-        arguments = model, example_inputs, dtype, whole_sequence
+        arguments = model, example_inputs, dtype, whole_sequence, fixed_shapes
         try:
             return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path, graphs)
         except NotStreamable as error:

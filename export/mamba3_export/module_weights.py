@@ -60,6 +60,7 @@ def _export_arguments(module: nn.Module, bundle: Bundle) -> dict[str, Any]:
         "example_inputs": inputs if by_name else tuple(inputs.values()),
         "dtype": manifest.dtype,
         "whole_sequence": manifest.whole_calls and not manifest.layers,
+        "fixed_shapes": manifest.fixed_shapes,
     }
 
 
@@ -86,7 +87,8 @@ def _check_outputs(module: nn.Module, bundle: Bundle) -> None:
     if bundle.manifest.kind == LANGUAGE_MODEL and isinstance(module, Mamba3LM):
         run = LanguageModel(module, None).run
     else:
-        run = AnalyzedModule(analyze(module, **_export_arguments(module, bundle))).run
+        arguments = _export_arguments(module, bundle) | {"dtype": "f32"}  # the weights are rounded already
+        run = AnalyzedModule(analyze(module, **arguments)).run
     arrays, notes = bundle.tensors(EXPECTED)
     recorded = {name: torch.tensor(x) for name, x in arrays.items()}
     rows, time = recorded[bundle.manifest.timed_input].shape[:2]

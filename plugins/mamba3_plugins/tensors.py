@@ -29,6 +29,7 @@ class TensorSpec:
     per: str = "token"
     limit: int | None = None  # of an input that indexes a table: its values are from 0 to one less
     rate: Rate | None = None  # of a per-call output that has a time axis of its own before `shape`
+    frames: int | None = None  # of a per-token input that takes this one length
 
     def __post_init__(self) -> None:
         if self.dtype not in TENSOR_DTYPES:
@@ -41,7 +42,7 @@ class TensorSpec:
     @property
     def axes(self) -> tuple[int, ...]:
         """The shape without the batch axis, with -1 for time."""
-        return (-1, *self.shape) if self.per == "token" or self.rate else self.shape
+        return (self.frames or -1, *self.shape) if self.per == "token" or self.rate else self.shape
 
     def batched(self, rows: int, time: int) -> tuple[int, ...]:
         """The shape in a call of `rows` streams and `time` input frames."""

@@ -36,7 +36,9 @@ class Exportable(ABC):
     def axes(self) -> dict[str, list[str]]:
         """The names of the dynamic axes, which come first, of every input and output."""
         specs = *self.manifest.inputs, *self.manifest.outputs
-        axes = {spec.name: ["batch", "time"][: 1 + (spec.per == "token")] for spec in specs}
+        axes = {
+            spec.name: ["batch", "time"][: 1 + (spec.per == "token" and not spec.frames)] for spec in specs
+        }
         for name, (use, _) in self.run.state.items():
             axes[name] = axes[f"next_{name}"] = ["batch" if use.rows == 1 else f"batch_x{use.rows}"]
         return axes | {"lengths": ["batch"]}
@@ -97,6 +99,8 @@ class AnalyzedModule(Exportable):
         if analysis.whole_calls:  # it may not take every length
             self.trace_time = self.expected_time = analysis.time
             self.trial_time = analysis.time - 1
+        if analysis.fixed_shapes:
+            self.other_times, self.trial_time = [analysis.time], analysis.time
 
     def example(self, lengths: list[int], time: int) -> Tensors:
         return self._draw(len(lengths), time) | {"lengths": torch.tensor(lengths, dtype=torch.int32)}

@@ -16,11 +16,13 @@ from typing import Any, NamedTuple
 import sympy
 from torch.overrides import resolve_name
 
+from mamba3_model.streaming.analysis import FIXED_SHAPES
 from mamba3_model.streaming.signature import Tensors
 
 # The functions through which Python's own `if`, `int`, `range`, `min` and the like evaluate a symbolic size.
 _CONVERSIONS = {"__bool__", "__int__", "__index__", "__float__", "__hash__", "_tensor_min_max"}
 _LONGEST_TRIAL = 4096  # frames
+_RELAYS = f"{__package__}.", "mamba3_model.streaming.precision."  # our modules that only pass calls on
 
 
 class Untraceable(BaseException):
@@ -65,7 +67,7 @@ class SizeGuards:
                     raise Untraceable(
                         f"as traced, {asker} depends on the value of the batch size or length "
                         f"({_text(condition)}, in {place}), and a graph would keep one outcome for all "
-                        "sizes. Write it with other tensor operations or torch.cond, or remove it"
+                        f"sizes. Write it with other tensor operations or torch.cond, or {_advice(condition)}"
                     )
             if new:
                 self._checks.update(new)
@@ -126,7 +128,13 @@ def _is_pytorch(frame: FrameType) -> bool:
         frame = frame.f_back
         if frame.f_globals.get("__name__", "").startswith("torch.nn."):  # which calls a model's forward
             return False
-    return f"{frame.f_globals.get('__name__')}.".startswith(("torch.", "sympy.", f"{__package__}."))
+    return f"{frame.f_globals.get('__name__')}.".startswith(("torch.", "sympy.", *_RELAYS))
+
+
+def _advice(condition: Any) -> str:
+    if any(str(symbol) == "batch" for symbol in condition.free_symbols):
+        return "remove it. x.shape[0] can be traced, where len(x) and int(x.shape[0]) can't"
+    return FIXED_SHAPES
 
 
 def _text(condition: Any) -> str:

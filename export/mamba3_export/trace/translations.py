@@ -13,12 +13,14 @@ import torch
 import torch.nn.functional as F
 from onnx.defs import OpSchema
 from onnxscript import opset18, values
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from mamba3_plugins.scan.shape import LayerShape
 
 op: Any = opset18  # its annotations describe run-time tensors, not the symbolic ones of a trace
 OPSET = 18
+_MOST_PIECES = 64
 DOMAIN, LAYER = "mamba3", "Layer"  # the node that stands for one scan until a graph's lowering replaces it
 
 
@@ -79,6 +81,28 @@ def _adaptive_avg_pool(input: Any, output_size: Any, axes: int) -> Any:
     return input
 
 
+def _chunk(input: Any, chunks: int, dim: int = 0) -> Any:
+    """As slices. The default would freeze the size of the axis, as when two directions share the batch."""
+    size = input.shape[dim]
+    if isinstance(size, int) or not _divides(chunks, size):
+        return torch.chunk(input, chunks, dim)
+    return tuple(input.narrow(dim, index * (size // chunks), size // chunks) for index in range(chunks))
+
+
+def _split(tensor: Any, split_size: Any = None, dim: int = 0, split_size_or_sections: Any = None) -> Any:
+    """As `_chunk`, where the size of a piece is itself traced, as in `both.split(batch)`."""
+    piece = split_size_or_sections if split_size is None else split_size
+    if isinstance(piece, torch.SymInt):
+        for count in range(1, _MOST_PIECES + 1):
+            if statically_known_true(tensor.shape[dim] == count * piece):
+                return _chunk(tensor, count, dim)
+    return torch.split(tensor, piece, dim)
+
+
+def _divides(count: int, size: Any) -> bool:
+    return statically_known_true(size % count == 0)
+
+
 class Rewrites(TorchFunctionMode):
     """Replaces functions before they are traced, where a translation would come too late."""
 
@@ -87,6 +111,10 @@ class Rewrites(TorchFunctionMode):
 
 
 _REWRITES: dict[Any, Any] = {
+    torch.chunk: _chunk,
+    torch.Tensor.chunk: _chunk,
+    torch.split: _split,
+    torch.Tensor.split: _split,
     torch.angle: _angle,
     torch.Tensor.angle: _angle,
     F.adaptive_avg_pool1d: partial(_adaptive_avg_pool, axes=1),

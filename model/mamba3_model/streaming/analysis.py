@@ -20,11 +20,13 @@ from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.explicit_state import ExplicitState
+from mamba3_model.streaming.precision import InFloat32
 from mamba3_model.streaming.signature import Signature, Tensors, describe
 from mamba3_plugins.tensors import Rate, TensorSpec
 
 DTYPES = {name: dtype for dtype, name in gpu.DTYPES.items()}
 WHOLE_SEQUENCE = "pass whole_sequence=True, to carry no state and take each call as a sequence of its own"
+FIXED_SHAPES = "pass fixed_shapes=True, to take the example's shapes only, in a batch of any size"
 _SHORTEST, _LONGEST = 75, 256  # frames to test on: more than two chunks, and as many as the example has
 _Projections = list[tuple[str, Tensor]]  # each layer call's name and `in_proj` output
 
@@ -60,18 +62,26 @@ class ModuleAnalysis:
     """`weights` are the tensors to store, and `module`, the copy, holds exactly their values."""
 
     def __init__(
-        self, module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool
+        self,
+        module: nn.Module,
+        example_inputs: Any,
+        dtype: str | None,
+        whole_sequence: bool,
+        fixed_shapes: bool = False,
     ) -> None:
         own = own_dtype(module)
-        self.dtype, self.whole_calls = dtype or own, bool(whole_sequence)
-        self.signature = signature = Signature(module, example_inputs)
+        self.dtype, self.whole_calls = dtype or own, bool(whole_sequence or fixed_shapes)
+        self.fixed_shapes = bool(fixed_shapes)
+        self.signature = signature = Signature(module, example_inputs, fixed_shapes)
         self.module = _private_copy(module)
-        self.weights = _store(self.module, self.dtype)
+        self.weights = _store(self.module, self.dtype, _kept_wide(module) if self.dtype == own else set())
         self._shapes = functools.cache(self._output_shapes)
         self.time = min(max(signature.time, _SHORTEST), _LONGEST)
         if not self._shapes(2, self.time):  # a table of positions, say, which only a whole sequence can use
             self.time = max(signature.time, 4)
         self.long_time = max(2 * self.time + 1, 4 * _SHORTEST + 1, signature.time)
+        if fixed_shapes:
+            self.time = self.long_time = signature.time
         self.inputs = signature.inputs = self._inputs_with_limits()
         self.stateful: dict[str, Use] = {}  # the layer calls that carry state, by a unique label
         self.uses = list(self._find_uses())
@@ -80,7 +90,9 @@ class ModuleAnalysis:
         if clash := signature.dtypes.keys() & outputs.keys():
             raise ValueError(f"{min(clash)!r} names both an input and an output: rename one")
         # A module that streams must take a single frame, which the comparison of pieces checks.
-        self.min_frames = bisect_left(range(self.time), True, 1, key=self._accepts) if whole_sequence else 1
+        self.min_frames = self.time if fixed_shapes else 1
+        if whole_sequence and not fixed_shapes:
+            self.min_frames = bisect_left(range(self.time), True, 1, key=self._accepts)
         timed = next(spec.name for spec in self.inputs if spec.per == "token")
         self.run = ExplicitState(self.module, self.uses, timed, self._forward)
 
@@ -93,15 +105,19 @@ class ModuleAnalysis:
             raise
         except Exception as error:
             shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in inputs.items())
+            if self.fixed_shapes:
+                problem = f"forward must take any batch size, and on {shapes} it gave {summary(error)}"
+                raise NotStreamable(problem) from error
             timed = ", ".join(spec.name for spec in self.signature.inputs if spec.per == "token")
             raise NotStreamable(
                 f"forward must take any batch and length, and on {shapes} it gave {summary(error)}. "
-                f"The second axis of {timed} is taken to be time"
+                f"The second axis of {timed} is taken to be time. If it takes one size only, {FIXED_SHAPES}"
             ) from error
 
     def _forward(self, inputs: Tensors) -> Tensors:
         own = {spec.name: inputs[spec.name].clone() for spec in self.inputs}  # forward may write to them
-        return self.signature.call(self.module, own)
+        with InFloat32():
+            return self.signature.call(self.module, own)
 
     def _observe(self, inputs: Tensors, shapes_only: bool = False) -> tuple[_Projections, Tensors]:
         names, projections = {layer: name for name, layer in self.module.named_modules()}, []
@@ -112,14 +128,16 @@ class ModuleAnalysis:
             if any(argument is not None for argument in given):
                 raise NotStreamable(
                     f"forward gives layer {names[layer]!r} its own state, lengths or sequence boundaries, "
-                    "which the runtime supplies: call it with its input alone"
+                    "which the runtime supplies: call it with its input alone. In place of a loop over "
+                    "`step`, write `y = layer(x)` once, on (batch, time, width); a stream can still be fed "
+                    "one frame a call"
                 )
             projections.append((names[layer], proj))
             if shapes_only:
                 return proj[..., : layer.shape.inner], None
             return scan_chunked(proj, layer.scan_parameters(), layer.shape)[0], None
 
-        with self.trying(inputs), intercepted(scan):
+        with self.trying(inputs), intercepted(scan), InFloat32():
             outputs = self.signature.call(self.module, inputs)
         if not projections:
             raise NotStreamable("forward calls none of the module's Mamba3 layers")
@@ -143,7 +161,7 @@ class ModuleAnalysis:
         return tuple(dataclasses.replace(x, limit=limits.get(x.name)) for x in self.signature.inputs)
 
     def _find_uses(self) -> Iterator[Use]:
-        sizes = (2, self.time), (3, self.time - 1), (2, self.time)
+        sizes = (2, self.time), (3, self.time - (not self.fixed_shapes)), (2, self.time)
         inputs, shorter, others = (self.signature.draw(*size) for size in sizes)
         changed = {name: torch.stack([x[0], others[name][1]]) for name, x in inputs.items()}
         calls = [self._observe(given)[0] for given in (inputs, shorter, changed)]
@@ -188,6 +206,12 @@ class ModuleAnalysis:
         def fits(spec: TensorSpec, sizes: list[tuple[int, int]]) -> bool:
             return all(self._shapes(*size).get(name) == spec.batched(*size) for size in sizes)
 
+        if self.fixed_shapes:
+            if not fits(spec := describe(name, x, False), [(batch, self.time) for batch in (1, 2, 3)]):
+                raise NotStreamable(
+                    f"output {name!r} must be (batch, ...), and for a batch of 2 it is {tuple(x.shape)}"
+                )
+            return spec
         sizes, per_frame = [(2, self.time), (3, self.time - 1)], describe(name, x, per_token=True)
         if fits(per_frame, sizes):
             return per_frame
@@ -198,7 +222,8 @@ class ModuleAnalysis:
         if not fits(spec, sizes):
             raise NotStreamable(
                 f"output {name!r} must be (batch, time, ...) or (batch, ...), and for 2 streams of "
-                f"{self.time} frames it is {tuple(x.shape)}: move its axes, or give a result for each frame"
+                f"{self.time} frames it is {tuple(x.shape)}: move its axes, give a result for each frame, "
+                f"or {FIXED_SHAPES}"
             )
         if rate and not self.whole_calls:
             raise NotStreamable(f"output {name!r} has another length than the input: {WHOLE_SEQUENCE}")
@@ -237,15 +262,21 @@ def _private_copy(module: nn.Module) -> nn.Module:
     return copied.cpu().float().eval().requires_grad_(False)
 
 
-def _store(module: nn.Module, dtype: str) -> Tensors:
-    """Matrices take `dtype`, and are rounded in the module too. All other floats stay float32."""
+def _kept_wide(module: nn.Module) -> set[str]:
+    """The weights that are not in the layers' own type, such as a float32 head on a bfloat16 layer."""
+    own = DTYPES[own_dtype(module)]
+    return {name for name, x in module.named_parameters() if x.dtype != own}
+
+
+def _store(module: nn.Module, dtype: str, wide: set[str]) -> Tensors:
+    """Matrices take `dtype`, and are rounded in the module too. `wide` and all other floats stay float32."""
     layers = (part for part in module.modules() if isinstance(part, nn.Linear | nn.Embedding))
     matrices = {id(dict(layer.named_parameters()).get("weight")) for layer in layers}
     weights, seen = {}, set()
     for name, x in module.state_dict(keep_vars=True).items():
         if isinstance(x, Tensor) and x.is_floating_point() and x.numel() and id(x) not in seen:
             seen.add(id(x))
-            stored = DTYPES[dtype] if id(x) in matrices else x.dtype
+            stored = DTYPES[dtype] if id(x) in matrices and name not in wide else x.dtype
             weights[name] = x.detach().to(stored, copy=True).contiguous()
             if (weights[name].isinf() != x.isinf()).any():
                 raise ValueError(f"{name} holds a value too large for {dtype}: use bf16 or f32")

@@ -23,14 +23,18 @@ _log = logging.getLogger("mamba3_runtime")
 
 
 def analyze(
-    module: nn.Module, example_inputs: Any, dtype: str | None, whole_sequence: bool
+    module: nn.Module,
+    example_inputs: Any,
+    dtype: str | None,
+    whole_sequence: bool,
+    fixed_shapes: bool = False,
 ) -> ModuleAnalysis:
     """Analyse a module, and raise NotStreamable, naming the cause, unless it can run as the result says."""
     with plain_torch():
-        analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence)
+        analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence, fixed_shapes)
         comparison = _Comparison(analysis, _STREAMS, analysis.time)
         comparison.check_streams_are_independent()
-        if whole_sequence:
+        if whole_sequence or fixed_shapes:
             return analysis
         analysis.whole_calls = comparison.needs_whole_calls()
         if analysis.signature.time > analysis.time:  # a window may be as long as the example

@@ -6,6 +6,7 @@ import dataclasses
 import inspect
 import re
 from collections.abc import Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,7 @@ _RESERVED = ("lengths", "slots", "pools")  # the graphs' own inputs
 class Signature:
     """Floats of any width are float32 here. An input whose second axis is not time is per call."""
 
-    def __init__(self, module: nn.Module, example_inputs: Any) -> None:
+    def __init__(self, module: nn.Module, example_inputs: Any, fixed_shapes: bool = False) -> None:
         self._by_name = isinstance(example_inputs, Mapping)
         given = dict(example_inputs) if self._by_name else _name_arguments(module, example_inputs)
         for name, x in given.items():
@@ -40,6 +41,10 @@ class Signature:
         self.inputs = tuple(
             describe(name, x, x.shape[1:2] == (self.time,)) for name, x in self._examples.items()
         )
+        if fixed_shapes:
+            self.inputs = tuple(
+                dataclasses.replace(x, frames=self.time) if x.per == "token" else x for x in self.inputs
+            )
 
     def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
         own = {spec.name: inputs[spec.name] for spec in self.inputs}
@@ -55,8 +60,8 @@ class Signature:
         """
         drawn, generator = {}, self._generator
         for spec in self.inputs:
-            size = (batch, time) if spec.per == "token" else (batch,)
-            frames = self._examples[spec.name].reshape(-1, *spec.shape)
+            size = (batch, time) if -1 in spec.axes else (batch,)  # a fixed shape's axes may not be time
+            frames = self._examples[spec.name].reshape(-1, *spec.batched(1, time)[len(size) :])
             x = frames[torch.randint(len(frames), size, generator=generator)]
             if spec.limit and not frames.any():
                 x = torch.randint(min(spec.limit, 4), x.shape, generator=generator)
@@ -105,6 +110,8 @@ def _name_results(result: Any, name: str) -> Tensors:
         items = dict(result)
     elif dataclasses.is_dataclass(result):
         items = {field.name: getattr(result, field.name) for field in dataclasses.fields(result)}
+    elif isinstance(result, SimpleNamespace):
+        items = vars(result)
     elif hasattr(result, "_asdict"):
         items = result._asdict()
     elif isinstance(result, tuple | list):

@@ -62,7 +62,8 @@ class Limits:
         if manifest.kind == LANGUAGE_MODEL:
             row_bytes = 4 * manifest.outputs[0].shape[0]
             positions = max(1, min(LOGITS_BYTES // (row_bytes * self.prefill_batch), time))
-        if time < (least := manifest.min_frames):
+        least = manifest.min_frames
+        if (time := least if manifest.fixed_shapes else time) < least:
             raise ValueError(f"prefill_tokens must be at least {least}, this module's shortest call")
         one = Size(1, least, 1)
         return {

@@ -126,6 +126,11 @@ class Manifest:
         return next(spec.name for spec in self.inputs if spec.per == "token")
 
     @property
+    def fixed_shapes(self) -> bool:
+        """Whether every call has the same shapes but for the batch, and so `min_frames` frames."""
+        return any(spec.frames for spec in self.inputs)
+
+    @property
     def state(self) -> dict[str, tuple[int, ...]]:
         """One stream's float32 state: (rows, ...) by graph input name. The output is "next_" + that name."""
         return {

@@ -97,17 +97,21 @@ class Runtime:
         max_streams: int = 64,
         *,
         whole_sequence: bool = False,
+        fixed_shapes: bool = False,
         cuda_graphs: bool = True,
     ) -> Runtime:
         """Stream a torch module on its own device. Each call uses its weights as they are then.
 
-        `example_inputs` and `whole_sequence` are as for `export`. Without `cuda_graphs`, a module's `forward`
-        runs on every call. Raises ValueError, with the cause, for a module that `export` would refuse.
+        `example_inputs`, `whole_sequence` and `fixed_shapes` are as for `export`. Without `cuda_graphs`, a
+        module's `forward` runs on every call. Raises ValueError, with the cause, for a module that `export`
+        would refuse.
         """
         from mamba3_runtime.backends.pytorch.module import open_module
 
         return cls(
-            *open_module(module, example_inputs, _check_slots(max_streams), whole_sequence, cuda_graphs)
+            *open_module(
+                module, example_inputs, _check_slots(max_streams), whole_sequence, cuda_graphs, fixed_shapes
+            )
         )
 
     @cached_property

@@ -50,8 +50,8 @@ def _check_array(spec: TensorSpec, value: Any, queue: Queue | None) -> np.ndarra
         raise ValueError(
             f"input {spec.name!r} must be an array or nested lists of numbers: {error}"
         ) from None
-    wanted = ["time"] * (spec.per == "token") + list(spec.shape)
-    if array.ndim != len(wanted) or array.shape[array.ndim - len(spec.shape) :] != spec.shape:
+    wanted = ["time" if size < 0 else size for size in spec.axes]
+    if array.shape != spec.batched(1, len(array) if array.ndim else 0)[1:]:
         raise ValueError(f"input {spec.name!r} must have shape {wanted}, not {list(array.shape)}")
     array = convert(array, spec)
     if spec.limit and array.size and not 0 <= int(array.min()) <= int(array.max()) < spec.limit:

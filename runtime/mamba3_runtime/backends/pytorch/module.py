@@ -33,7 +33,7 @@ _log = logging.getLogger("mamba3_runtime")
 
 
 def open_module(
-    module: Any, example_inputs: Any, slots: int, whole_sequence: bool, cuda_graphs: bool
+    module: Any, example_inputs: Any, slots: int, whole_sequence: bool, cuda_graphs: bool, fixed_shapes: bool
 ) -> tuple[LiveModule, TorchBackend]:
     if not isinstance(module, nn.Module):
         raise ValueError(f"from_module takes a torch module, not {type(module).__name__}: use Runtime.load")
@@ -41,10 +41,10 @@ def open_module(
     if len(places) > 1 or (device := places.pop()).type not in ("cpu", "cuda"):
         raise ValueError("the module must be wholly on the CPU or on one NVIDIA GPU: move it with `to`")
     queue = Queue(device.index) if device.type == "cuda" else None
-    if isinstance(module, Mamba3LM) and example_inputs is None and not whole_sequence:
+    if isinstance(module, Mamba3LM) and example_inputs is None and not (whole_sequence or fixed_shapes):
         live = LiveModule(module, language_manifest(module, dtype), {})
         return live, _LiveLanguageBackend(live, str(device), slots, queue)
-    analysis = analyze(module, example_inputs, dtype, whole_sequence)
+    analysis = analyze(module, example_inputs, dtype, whole_sequence, fixed_shapes)
     dtypes = {name: x.dtype for name, x in analysis.weights.items()}
     live = LiveModule(module, module_manifest(analysis), dtypes)
     return live, _ModuleBackend(live, analysis, str(device), slots, queue, cuda_graphs)

@@ -1,0 +1,92 @@
+"""Networks export as they are: at fixed shapes, with casts, and with directions stacked in the batch."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from mamba3_export import ExportError, export, load_weights, save_weights, verify
+from mamba3_runtime import Runtime
+from mamba3_runtime.backends.pytorch.stored import stored_weights
+from mamba3_runtime.bundle.engines import GRAPH, Limits, input_shapes
+from mamba3_runtime.bundle.folder import Bundle
+from tests.modules import networks
+from tests.modules.networks import CASES
+from tests.modules.zoo import Chain
+from tests.support import error
+
+QUICK = "vision", "control", "activity"
+
+
+def assert_gives_its_own_results(runtime, name):
+    module, inputs = networks.make(name), networks.example(name, 3)
+    with torch.no_grad():
+        want = module(**inputs)
+    want = vars(want) if isinstance(want, SimpleNamespace) else {"output": want}
+    calls = {runtime.open(): {key: x[row].numpy() for key, x in inputs.items()} for row in range(3)}
+    results = runtime.feed(calls, last_only=runtime.manifest.fixed_shapes)  # which cuts no fixed output
+    for spec in runtime.outputs:
+        got = np.stack([results[stream][spec.name] for stream in calls])
+        assert got.shape == want[spec.name].shape
+        assert error(got, want[spec.name].float().numpy()) < CASES[name].bound
+    assert [spec.name for spec in runtime.outputs] == [key for key, x in want.items() if x is not None]
+
+
+@pytest.mark.parametrize(
+    "name", [x if x in QUICK else pytest.param(x, marks=pytest.mark.large) for x in CASES]
+)
+def test_a_bundle(name):
+    with Runtime.load(networks.bundle(name), device="cpu") as runtime:
+        assert_gives_its_own_results(runtime, name)
+    assert {verdict.status for verdict in verify(networks.bundle(name))} <= {"passed", "skipped"}
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("name", CASES)
+def test_a_live_module(name, device):
+    module = networks.make(name).to(device)
+    with Runtime.from_module(module, networks.example(name), **CASES[name].options) as runtime:
+        assert_gives_its_own_results(runtime, name)
+
+
+@pytest.mark.parametrize("shape", [(4, 12, 14), (2, 12, 14), (0, 12, 14), (3, 12, 16), (12, 14), ()])
+def test_another_shape_is_refused_by_name(shape):
+    refusal = pytest.raises(ValueError, match=r"input 'image' must have shape \[3, 12, 14\]")
+    with Runtime.load(networks.bundle("vision"), device="cpu") as runtime, refusal:
+        runtime.open().feed(np.zeros(shape))
+
+
+def test_an_engines_profiles_hold_the_fixed_shape():
+    manifest = Bundle(networks.bundle("vision")).manifest
+    sizes = [size for profile in Limits(prefill_tokens=2).profiles(manifest).values() for size in profile]
+    assert {size.time for size in sizes} == {3}
+    assert {input_shapes(manifest, GRAPH, size)["image"][1:] for size in sizes} == {(3, 12, 14)}
+
+
+def test_float32_around_a_narrow_layer_is_not_rounded():
+    weights, module = stored_weights(Bundle(networks.bundle("control"))), networks.make("control")
+    assert weights["mixer.in_proj.weight"].dtype == torch.bfloat16
+    assert weights["head.weight"].equal(module.head.weight)
+
+
+@pytest.mark.parametrize("name", ["vision", "control"])
+def test_new_weights(name, tmp_path):
+    load_weights(module := CASES[name].make(), networks.bundle(name))
+    with Runtime.load(save_weights(module, networks.bundle(name), tmp_path / "new"), device="cpu") as runtime:
+        assert_gives_its_own_results(runtime, name)
+
+
+@pytest.mark.parametrize("name", ["vision", "forecast"])
+def test_fixed_shapes_are_suggested(name, tmp_path):
+    with pytest.raises(ExportError, match="fixed_shapes=True"):
+        export(networks.make(name), tmp_path / "bundle", networks.example(name), whole_sequence=True)
+
+
+def test_a_loop_over_step_is_told_what_to_write(tmp_path):
+    def function(m, x):
+        cache = m.mixer.allocate_inference_cache(x.shape[0], x.shape[1])
+        return torch.stack([m.mixer.step(frame, *cache)[0] for frame in x.unbind(1)], 1)
+
+    with pytest.raises(ExportError, match=r"loop over `step`, write `y = layer\(x\)`"):
+        export(Chain(function), tmp_path / "bundle", torch.randn(1, 6, 8))
