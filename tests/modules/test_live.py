@@ -88,3 +88,17 @@ def test_a_language_model(device):
     for example in (None, torch.tensor(ids)[None, :4]):  # as itself, and as any other module
         stream = Runtime.from_module(model, example, 2).open()
         assert error(np.concatenate([stream.feed(ids[:-1]), stream.feed(ids[-1:])]), want) < 1e-4
+
+
+def test_a_forward_that_writes_to_its_weights_or_its_input(bench):  # noqa: F811
+    def function(m, x):
+        m.mixer.D.data.clamp_(max=0.5)
+        return m.mixer(x.mul_(2))
+
+    module = zoo.Chain(function).to(bench.torch_device)
+    stream, x = Runtime.from_module(module, module.example(1, 2)).open(), np.ones((1, 8), np.float32)
+    module.mixer.D.data.fill_(0.5)
+    clamped = stream.feed(x)
+    module.mixer.D.data.fill_(9)
+    stream.reset()
+    assert np.array_equal(stream.feed(x), clamped) and (x == 1).all()

@@ -9,7 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mamba3_export import build, verify
-from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime, generate
+from mamba3_plugins.cuda.arrays import View, empty_arrays
+from mamba3_runtime import (
+    BackendUnavailableError,
+    DeviceArray,
+    NonFiniteError,
+    Runtime,
+    StreamError,
+    generate,
+)
 from tests import standin
 from tests.kernels import Bench
 from tests.modules import zoo
@@ -127,6 +135,70 @@ def test_a_whole_sequence_model_takes_each_call_by_itself(load):
         with pytest.raises(ValueError, match="larger --prefill-tokens"):
             stream.feed(sequence(module, 81))
         assert stream.feed(sequence(module, 80))["frames"].shape == (80, 8)
+
+
+@pytest.mark.parametrize("last_only", [False, True])
+def test_stacked_inputs_on_the_host_and_on_the_device(load, last_only):
+    module, runtime = load("policy")
+    queue, streams = runtime._backend.queue, [runtime.open() for _ in range(3)]
+    runtime._backend.block_tokens = 6  # so the last call is cut in time, and its tails share a block
+    rows = [sequence(module, 12) for _ in range(3)]
+
+    def to_device(array):
+        (result,) = empty_arrays(queue, [array.shape], array.dtype)
+        queue.upload(result.address, array)
+        return result
+
+    def to_host(array):
+        return View.of(array, queue).download(queue) if isinstance(array, DeviceArray) else array
+
+    for start, stop, from_device, on_device in [(0, 1, 0, 0), (1, 2, 1, 0), (2, 4, 1, 1), (4, 12, 1, 1)]:
+        given = {name: np.stack([frames(row, start, stop)[name] for row in rows]) for name in rows[0]}
+        given = {name: to_device(x) for name, x in given.items()} if queue and from_device else given
+        got = runtime.feed_stacked(streams, given, last_only=last_only, on_device=bool(queue and on_device))
+        assert all(isinstance(x, DeviceArray) == bool(queue and on_device) for x in got.values())
+        for index, row in enumerate(rows):
+            want = offline(module, frames(row, 0, stop))
+            assert got["mean"].shape == (3, 1 if last_only else stop - start, 4)
+            assert_same({name: to_host(x)[index] for name, x in got.items()}, want)
+    assert [stream.length for stream in streams] == [12] * 3
+
+    given = {name: np.stack([frames(row, 0, 1)[name] for row in rows]) for name in rows[0]}
+    for bad in (1, 2):  # the second call must not see the first one's finding
+        spoilt = given | {"goal": np.where(np.arange(3)[:, None] == bad, np.nan, given["goal"])}
+        for stream in streams:
+            stream.reset()
+        with pytest.raises(NonFiniteError) as caught:
+            runtime.feed_stacked(streams, spoilt, last_only=last_only, on_device=bool(queue))
+        assert caught.value.streams == (streams[bad],) and len(caught.value.results) == 2
+        got = {name: to_host(x) for name, x in caught.value.results[streams[0]].items()}
+        assert_same(got, offline(module, frames(rows[0], 0, 1)))
+
+
+def test_a_refused_stacked_call_moves_no_stream():
+    module, runtime = zoo.make("policy"), Runtime.load(zoo.bundle("policy"), device="cpu")
+    streams, closed = [runtime.open(), runtime.open()], runtime.open()
+    row = sequence(module, 2)
+    good = {name: np.stack([x, x]) for name, x in row.items()}
+    closed.close()
+    for arguments, message in [
+        ((streams[:1], good), r"'observation' must have shape \[1, 'time', 5\]"),
+        ((streams[:1] * 2, good), "named twice"),
+        ((streams[0], good), "a list of streams"),
+        (([streams[0], closed], good), "closed"),
+        (([streams[0], [1]], good), "not a stream"),
+        ((streams, good["observation"]), "exactly the keys"),
+        ((streams, good | {"previous": [[0, 1], [0, 4]]}), "from 0 to 3"),
+        ((streams, good | {"previous": [[0], [1]]}), "one length in time"),
+        ((streams, good | {"goal": np.full((2, 2), 1e300)}), "outside the range"),
+    ]:
+        with pytest.raises((ValueError, StreamError), match=message):
+            runtime.feed_stacked(*arguments)
+    with pytest.raises(ValueError, match="on_device needs"):
+        runtime.feed_stacked(streams, good, on_device=True)
+    assert runtime.feed_stacked([], {name: x[:0] for name, x in good.items()})["mean"].shape == (0, 2, 4)
+    got = runtime.feed_stacked(streams, good)
+    assert_same({name: x[1] for name, x in got.items()}, offline(module, row))
 
 
 def test_any_cuts_in_any_company():

@@ -141,6 +141,14 @@ class Driver:
 
     cuMemcpyDtoHAsync = cuMemcpyAsync
 
+    def cuMemcpy2DAsync(self, copy, stream):
+        for row in range(copy.Height):
+            target, source = (
+                int(copy.dstDevice) + row * copy.dstPitch,
+                int(copy.srcDevice) + row * copy.srcPitch,
+            )
+            self.cuMemcpyAsync(target, source, copy.WidthInBytes, stream)
+
     def cuMemsetD8Async(self, address, value, size, stream):
         self.submit(stream, lambda: ctypes.memset(address, value, size))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -66,16 +66,25 @@ def _swap(x: Tensor, factors: tuple[int, int, int]) -> Tensor:
 
 
 def advance_in_pool(
-    pool: StatePool, slots: Tensor, use: Use, layer: Mamba3, proj: Tensor, lengths: Tensor | None
+    pool: StatePool,
+    slots: Tensor,
+    use: Use,
+    layer: Mamba3,
+    proj: Tensor,
+    lengths: Tensor | None,
+    flattened: Mapping[nn.Module, Tensor],
 ) -> Tensor:
-    """An `Advance`, given a pool of plain layouts and int32 slots. On the kernels it never synchronises."""
+    """An `Advance`, given a pool of plain layouts and int32 slots. On the kernels it never synchronises.
+
+    `flattened` holds the small parameters of those layers for which the caller has flattened them already.
+    """
     params, shape = layer.scan_parameters(), layer.shape
     if use.index is None or lengths is None:
         return scan(proj, params, shape)[0]
     own = pool.layers[use.index]
     rows = own.rows_of(slots)
     if proj.dtype in gpu.DTYPES and gpu.device_of(proj):
-        flat = gpu.flatten_parameters(params, shape)
+        flat = flattened[layer] if layer in flattened else gpu.flatten_parameters(params, shape)
         return own.scan(shape, gpu.readable(proj), flat, rows, lengths.contiguous())
     # Rows of length 0 share a spare slot, and write back what they read.
     out, after = scan(proj, params, shape, own.gather(rows), lengths)

@@ -35,7 +35,7 @@ class DeviceArray:
     def __init__(
         self, queue: Queue, memory: Resource, offset: int, shape: tuple[int, ...], dtype: Any
     ) -> None:
-        self._ordinal, self._context, self._memory = queue.ordinal, queue.context, memory
+        self._queue, self._ordinal, self._context, self._memory = queue, queue.ordinal, queue.context, memory
         self.address = memory.handle + offset
         self.shape, self.dtype = shape, np.dtype(dtype)
 
@@ -63,6 +63,15 @@ class DeviceArray:
 
     def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         raise TypeError("a DeviceArray is on a GPU: take it with `from_dlpack`, or feed without on_device")
+
+    def rows(self) -> list[DeviceArray]:
+        """Views of each index of the first axis."""
+        shape, first = self.shape[1:], self.address - self._memory.handle
+        size = math.prod(shape) * self.dtype.itemsize
+        return [
+            DeviceArray(self._queue, self._memory, first + row * size, shape, self.dtype)
+            for row in range(len(self))
+        ]
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -118,6 +127,27 @@ class View:
             ) from None
         strides = view.strides and tuple(stride * dtype.itemsize for stride in view.strides)
         return cls(view.ptr, view.shape, strides, dtype, view)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def is_contiguous(self) -> bool:
+        stride = self.dtype.itemsize
+        for size, own in zip(self.shape[::-1], (self.strides or ())[::-1], strict=False):
+            if size > 1 and own != stride:
+                return False
+            stride *= size
+        return True
+
+    def part(self, *spans: slice) -> View:
+        """A slice of a contiguous view's first axes. It must be contiguous too."""
+        address, shape = self.address, list(self.shape)
+        for axis, span in enumerate(spans):
+            address += span.start * math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
+            shape[axis] = span.stop - span.start
+        return View(address, tuple(shape), None, self.dtype, self.owner)
 
     def download(self, queue: Queue) -> np.ndarray:
         if self.strides is None or 0 in self.shape:

@@ -126,6 +126,23 @@ class Queue:
         if size:
             self._call("cuMemcpyAsync", target, source, size, self.stream)
 
+    def copy_rows(
+        self, target: int, target_stride: int, source: int, source_stride: int, size: int, rows: int
+    ) -> None:
+        """Copy `rows` rows of `size` bytes, which lie a stride apart."""
+        if rows == 1 or not size or size == target_stride == source_stride:
+            return self.copy(target, source, size * rows)
+        copy = driver.api().CUDA_MEMCPY2D()
+        copy.srcMemoryType = copy.dstMemoryType = driver.api().CUmemorytype.CU_MEMORYTYPE_UNIFIED
+        copy.dstDevice, copy.dstPitch, copy.srcDevice, copy.srcPitch = (
+            target,
+            target_stride,
+            source,
+            source_stride,
+        )
+        copy.WidthInBytes, copy.Height = size, rows
+        self._call("cuMemcpy2DAsync", copy, self.stream)
+
     def zero(self, address: int, size: int) -> None:
         if size:
             self._call("cuMemsetD8Async", address, 0, size, self.stream)

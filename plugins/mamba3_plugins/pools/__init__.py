@@ -130,3 +130,18 @@ def move_state(parts: int, rows: int, back: bool) -> Plan:
     """Gathers state from its slots into a batch or, if `back`, scatters it to them: see move_state.cu."""
     kernel = Kernel.of("pools/move_state", 128, DTYPE=dtype_constant("f32"), PIECES=_PIECES)
     return Plan((Launch(kernel, parts * rows * _PIECES, {"rows": rows, "back": back}),))
+
+
+@functools.lru_cache(maxsize=1024)
+def copy_bytes(size: int) -> Plan:
+    """Copies `size` bytes from `source` to `target`, either of which may be pinned host memory."""
+    kernel = Kernel.of("pools/copy_bytes", 128, DTYPE=dtype_constant("f32"))
+    return Plan((Launch(kernel, max(1, ceil_div(size, 16 * 128)), {"bytes": size}),))
+
+
+@functools.lru_cache(maxsize=1024)
+def find_non_finite(dtype: str, rows: int, size: int) -> Plan:
+    """Sets `found[row]` to 1 for each row of `values` that holds NaN or infinity. `dtype` is NumPy's name."""
+    kernel = Kernel.of("pools/find_non_finite", 256, DTYPE=dtype_constant("f32"))
+    words = np.array([np.inf], dtype).view(np.uint16)
+    return Plan((Launch(kernel, rows, {"size": size, "halves": len(words), "exponent": int(words[-1])}),))

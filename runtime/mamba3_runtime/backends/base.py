@@ -24,18 +24,17 @@ OnLaunch = Callable[[], None] | None
 
 
 class Batch(NamedTuple):
-    inputs: dict[str, np.ndarray]  # by the manifest's names, each (rows, time, ...)
+    inputs: dict[str, Any]  # arrays by name, (rows, time, ...); with a queue, a module's may be `View`s
     slots: list[int]  # all different
     lengths: list[int]  # from 0 to time; what lies past a row's length is padding
     positions: np.ndarray  # int64 (rows, count): where logits are wanted; a module ignores them
 
 
-class DeviceLogits(NamedTuple):
-    """A batch's float32 logits in device memory. They are complete, and valid until the next call."""
+class DeviceOutputs(NamedTuple):
+    """A batch's outputs in device memory. They are complete, and valid until the next call."""
 
-    address: int
-    row_bytes: int  # from one row of the batch to the next
-    finite: np.ndarray  # bool (rows, count), on the host
+    places: dict[str, tuple[int, int]]  # by name: the address, and the bytes from one row to the next
+    finite: np.ndarray  # bool on the host: (rows, count) for logits, and (rows, 1) for a module
     owner: Any
 
 
@@ -63,7 +62,7 @@ class Backend(ABC):
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         """Advance the batch's slots. Outputs are by the manifest's names, and valid until the next call."""
 
-    def run_on_device(self, batch: Batch) -> DeviceLogits:
+    def run_on_device(self, batch: Batch) -> DeviceOutputs:
         """`run`, for a back end that has a queue."""
         raise NotImplementedError
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from mamba3_plugins.cuda.arrays import View
 from mamba3_plugins.cuda.launch import aligned
 from mamba3_runtime.backends.base import Batch
 from mamba3_runtime.bundle.engines import Size
@@ -45,16 +46,31 @@ class Stage:
         self.data.fill(0)  # lengths of 0, valid ids and positions, and greedy draws
         self.arrays["slots"].fill(self._idle_slot)
 
+    def device_copies(self, batch: Batch, address: int) -> list[tuple[int, int, int]]:
+        """The copies (target, source, size) that add a batch's device inputs to the upload at `address`."""
+        copies = []
+        for name, view in batch.inputs.items():
+            if type(view) is View:  # padding rows are fewer than real ones, and repeat them
+                target, padding = address + self.offsets[name], self.arrays[name].nbytes - view.nbytes
+                copies += [(target, view.address, view.nbytes), (target + view.nbytes, view.address, padding)]
+        return [copy for copy in copies if copy[2]]
+
     def load(self, batch: Batch, size: Size, draws: Sequence[Draw] = ()) -> None:
         """Write a batch of this `size` into the buffer, and pad it. The last upload must have finished."""
         arrays, (rows, time, positions) = self.arrays, size
-        if size != self.size:
+        if size != self.size and self._takes_tokens:
             self._clear()
+        elif size != self.size:
+            arrays["lengths"][rows:], arrays["slots"][rows:] = 0, self._idle_slot
         arrays["slots"][:rows] = batch.slots
         arrays["lengths"][:rows] = batch.lengths
         if not self._takes_tokens:
-            for name, array in batch.inputs.items():  # a module is sure to accept the first row again
-                arrays[name][:rows], arrays[name][rows:] = array, array[0]
+            for name, array in batch.inputs.items():
+                if type(array) is View:
+                    continue
+                arrays[name][:rows] = array
+                if size != self.size:  # a module is sure to accept the first row again
+                    arrays[name][rows:] = array[0]
             return
         arrays["input_ids"][:rows, :time] = batch.inputs["input_ids"]
         arrays["positions"][:rows, :positions] = batch.positions

@@ -64,20 +64,20 @@ class FrameBatcher:
         self._backend, self._manifest = backend, backend.manifest
 
     def check(self, given: Iterable[Any]) -> tuple[list[Any], list[int]]:
-        manifest, max_time = self._manifest, self._backend.max_time
-        checked = [check_inputs(manifest, inputs, self._backend.queue) for inputs in given]
+        checked = [check_inputs(self._manifest, inputs, self._backend.queue) for inputs in given]
         check_total(sum(lengths := [length for _, length in checked]))
-        if manifest.whole_calls and max_time is not None and max(lengths, default=0) > max_time:
-            raise ValueError(
-                f"this module's calls can't be cut, and {max(lengths)} frames are more than the engine's "
-                f"{max_time}: build it with a larger --prefill-tokens"
-            )
         return [row for row, _ in checked], lengths
 
     def plan(self, lengths: Sequence[int], last_only: bool) -> Iterator[list[Piece]]:
         manifest, tokens = self._manifest, self._backend.block_tokens
         if manifest.whole_calls:
-            tokens = max([tokens, *lengths])
+            longest, max_time = max(lengths, default=0), self._backend.max_time
+            if max_time is not None and longest > max_time:
+                raise ValueError(
+                    f"this module's calls can't be cut, and {longest} frames are more than the engine's "
+                    f"{max_time}: build it with a larger --prefill-tokens"
+                )
+            tokens = max(tokens, longest)
         # A head that reads the last frame, or a pass that runs backwards, would read padding.
         exact = manifest.whole_calls or any(spec.per == "call" for spec in manifest.outputs)
         for block in self._backend.plan(lengths, tokens, tokens, True):

@@ -22,7 +22,10 @@ def check_ids(ids: Any, vocab_size: int, queue: Queue | None = None) -> Ids:
     if isinstance(ids, Sequence):
         check_total(len(ids))
     elif not isinstance(ids, np.ndarray) and is_on_device(ids):
-        ids = download(ids, queue, "these token ids")  # they must be checked before anything runs
+        view = view_of(ids, queue, "these token ids")
+        check_total(math.prod(view.shape[:1]))
+        assert queue is not None
+        ids = view.download(queue)  # they must be checked before anything runs
     try:
         array = np.frombuffer(ids, np.uint8) if isinstance(ids, bytes) else np.asarray(ids)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -45,15 +48,13 @@ def check_ids(ids: Any, vocab_size: int, queue: Queue | None = None) -> Ids:
     return array
 
 
-def download(array: Any, queue: Queue | None, what: str) -> np.ndarray:
+def view_of(array: Any, queue: Queue | None, what: str) -> View:
     if queue is None:
         raise ValueError(
             f"{what} are on a GPU: copy them to the host, or feed them to the tensorrt or torch "
             "back end on a GPU"
         )
-    view = View.of(array, queue)
-    check_total(math.prod(view.shape[:1]))
-    return view.download(queue)
+    return View.of(array, queue)
 
 
 def check_total(tokens: int) -> None:

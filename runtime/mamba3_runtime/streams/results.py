@@ -13,8 +13,9 @@ from typing import Any
 import numpy as np
 
 from mamba3_plugins.cuda.arrays import empty_arrays
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime.backends.base import Backend, Batch, OnLaunch
-from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, TensorSpec
 from mamba3_runtime.errors import BundleError
 from mamba3_runtime.streams.blocks import Piece
 from mamba3_runtime.text.sampling import NON_FINITE, Draw
@@ -38,7 +39,7 @@ class HostArrays:
             else:
                 shapes = [spec.batched(1, length)[1:] for length in lengths]
             size += (dtype := np.dtype(spec.dtype)).itemsize * sum(map(math.prod, shapes))
-            _check_size(size, "logits" if self._is_logits else "outputs")
+            check_size(size, "logits" if self._is_logits else "outputs")
             self._outputs.append((spec, arrays := [np.empty(shape, dtype) for shape in shapes]))
         self.values: list[Any] = list(arrays)
         for index, row in enumerate(rows):
@@ -49,13 +50,8 @@ class HostArrays:
         outputs, failed = self._backend.run(batch), []
         for spec, results in self._outputs:
             output = outputs[spec.name]
-            if not self._is_logits and output.shape != (
-                wanted := spec.batched(len(block), max(batch.lengths))
-            ):
-                raise BundleError(
-                    f"output {spec.name!r} has shape {output.shape}, and the manifest says {wanted}: "
-                    "export the module again"
-                )
+            if not self._is_logits:
+                check_output_shape(spec, output, spec.batched(len(block), max(batch.lengths)))
             is_large = output.size > _LARGE_ROW * len(block)
             suspect = output.dtype.kind == "f" and (is_large or not np.isfinite(output).all())
             for index, (row, start, length) in enumerate(block):
@@ -74,19 +70,17 @@ class DeviceArrays:
     def __init__(self, backend: Backend, lengths: Sequence[int], last_only: bool) -> None:
         (width,) = backend.manifest.outputs[0].shape
         counts = [min(length, 1) for length in lengths] if last_only else lengths
-        _check_size(4 * width * sum(counts), "logits")
-        if backend.queue is None:
-            raise ValueError(
-                f"on_device needs tensorrt or torch on a GPU, and this is {backend.name} on {backend.device}"
-            )
-        self._backend, self._queue, self._last_only, self._size = backend, backend.queue, last_only, 4 * width
-        self.values = empty_arrays(backend.queue, [(count, width) for count in counts], np.float32)
+        check_size(4 * width * sum(counts), "logits")
+        self._queue = device_queue(backend)
+        self._backend, self._last_only, self._size = backend, last_only, 4 * width
+        self.values = empty_arrays(self._queue, [(count, width) for count in counts], np.float32)
 
     def add(self, block: list[Piece], batch: Batch) -> list[int]:
         logits, failed = self._backend.run_on_device(batch), []
+        address, row_bytes = logits.places["logits"]
         for index, (row, start, length) in enumerate(block):
             start, length = (0, 1) if self._last_only else (start, length)
-            source = logits.address + index * logits.row_bytes
+            source = address + index * row_bytes
             self._queue.copy(self.values[row].address + start * self._size, source, length * self._size)
             if not logits.finite[index, :length].all():
                 failed.append(row)
@@ -112,7 +106,23 @@ class Tokens:
 Results = HostArrays | DeviceArrays | Tokens
 
 
-def _check_size(size: int, what: str) -> None:
+def device_queue(backend: Backend) -> Queue:
+    if backend.queue is None:
+        raise ValueError(
+            f"on_device needs tensorrt or torch on a GPU, and this is {backend.name} on {backend.device}"
+        )
+    return backend.queue
+
+
+def check_output_shape(spec: TensorSpec, output: np.ndarray, wanted: tuple[int, ...]) -> None:
+    if output.shape != wanted:
+        raise BundleError(
+            f"output {spec.name!r} has shape {output.shape}, and the manifest says {wanted}: "
+            "export the module again"
+        )
+
+
+def check_size(size: int, what: str) -> None:
     if size > MAX_RESULT_BYTES:
         raise ValueError(
             f"these {what} would take {size / 2**30:.1f} GiB, and one call returns at most "

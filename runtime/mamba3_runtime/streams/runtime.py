@@ -6,9 +6,10 @@ no exception, wherever it lands, leaves a half-advanced stream that looks valid.
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal, overload
 
@@ -26,6 +27,7 @@ from mamba3_runtime.errors import NonFiniteError, PoolFullError, StreamError
 from mamba3_runtime.streams.batching import FrameBatcher, TokenBatcher
 from mamba3_runtime.streams.inputs import Ids
 from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, Tokens
+from mamba3_runtime.streams.stacked import StackedCall, Stacker, stack
 from mamba3_runtime.text.sampling import GREEDY, Draw, Sampler, is_whole
 from mamba3_runtime.text.tokenizer import Tokenizer
 
@@ -54,6 +56,7 @@ class Runtime:
         self._free = list(reversed(range(backend.slots)))
         self.manifest = manifest = bundle.manifest
         self._batcher = TokenBatcher(backend) if manifest.kind == LANGUAGE_MODEL else FrameBatcher(backend)
+        self._stacker = Stacker(backend, self._batcher)
         self.backend = backend.name
         self.device = backend.device
         self.max_streams = backend.slots
@@ -176,15 +179,43 @@ class Runtime:
             NonFiniteError: Some streams gave NaN or infinity, and need a reset. The others advanced.
         """
         if on_device:
-            self._check_language_model("on_device")
+            self._check_language_model("on_device", "`feed_stacked`")
         with self._lock:
             streams = self._check_streams(inputs)
+            if not self.vocab_size and (call := self._as_stacked(inputs, last_only)):
+                self._run_stacked(streams, call, False)
+                return dict(zip(streams, call.by_row(), strict=True))
             rows, lengths = self._batcher.check(inputs.values())
             if on_device:
                 results: Results = DeviceArrays(self._backend, lengths, last_only)
             else:
                 results = HostArrays(self._backend, rows, lengths, last_only)
             return self._run(streams, rows, lengths, last_only, results)
+
+    def feed_stacked(
+        self, streams: Iterable[Stream], inputs: Any, *, last_only: bool = False, on_device: bool = False
+    ) -> Any:
+        """`feed` for inputs of one length, with the streams along the first axis of inputs and outputs.
+
+        Args:
+            streams: The stream of each row. None may come twice.
+            inputs: Token ids, (streams, time), or a module's dict of arrays, (streams, time, ...). A module's
+                only input may be a bare array. On a GPU they may be device arrays.
+            last_only: Return only the last position.
+            on_device: Leave the outputs on the GPU, as `DeviceArray`s.
+
+        Raises what `feed` does. A `NonFiniteError`'s `results` are by stream, as they are there.
+        """
+        if not isinstance(streams, Iterable):
+            raise ValueError(f"give a list of streams, one for each row, not {type(streams).__name__}")
+        streams = list(streams)
+        with self._lock:
+            self._check_each(streams)
+            if len(set(streams)) < len(streams):
+                raise ValueError("a stream is named twice, and can take only one row of a call")
+            call = self._stacker.check(inputs, len(streams), last_only, on_device)
+            self._run_stacked(streams, call, on_device)
+            return call.stacked()
 
     def sample(
         self,
@@ -251,39 +282,52 @@ class Runtime:
         if stream._fault and not allow_failed:
             raise StreamError(f"{stream!r} {stream._fault}, so its state is lost: reset or close it")
 
-    def _check_language_model(self, what: str) -> None:
+    def _check_language_model(self, what: str, instead: str = "plain `feed`") -> None:
         if self.manifest.kind != LANGUAGE_MODEL:
             raise ValueError(
-                f"{what} is for language models, and {self._bundle.path} is not one: use plain `feed`"
+                f"{what} is for language models, and {self._bundle.path} is not one: use {instead}"
             )
 
     def _check_streams(self, inputs: Mapping[Stream, Any]) -> list[Stream]:
-        self._check_open()
-        if not isinstance(inputs, Mapping):
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            self._check_open()
             raise ValueError(f"give a dict from stream to {self._batcher.takes}, not {type(inputs).__name__}")
-        for stream in inputs:  # at a large batch, a call for each stream would slow decoding
+        self._check_each(streams := list(inputs))
+        return streams
+
+    def _check_each(self, streams: list[Stream]) -> None:
+        self._check_open()
+        for stream in streams:  # at a large batch, a call for each stream would slow decoding
             if type(stream) is not Stream or stream._runtime is not self or stream._closed or stream._fault:
                 self._check_stream(stream)
-        return list(inputs)
+
+    def _as_stacked(self, inputs: Mapping[Stream, Any], last_only: bool) -> StackedCall | None:
+        """The call in its quicker form, if the streams' inputs are alike and sound."""
+        if (stacked := stack(inputs.values())) is None:
+            return None
+        try:
+            return self._stacker.check(stacked, len(inputs), last_only, False)
+        except ValueError:  # the checks of one stream's input will say what is wrong with it
+            return None
 
     def _run(
         self, streams: list[Stream], rows: list[Any], lengths: list[int], last_only: bool, results: Results
     ) -> dict[Stream, Any]:
-        for stream in streams:
-            stream._fault = _INTERRUPTED
-        slots, failed = [stream._slot for stream in streams], []
-        for block in self._batcher.plan(lengths, last_only):
+        blocks = list(self._batcher.plan(lengths, last_only))
+        slots, failed = _begin(streams), []
+        for block in blocks:
             failed += results.add(block, self._batcher.pack(block, rows, slots, last_only))
-        for row in failed:
-            streams[row]._fault = _WENT_NON_FINITE
-        for stream, length in zip(streams, lengths, strict=True):
-            if stream._fault is _INTERRUPTED:
-                stream._length += length
-                stream._fault = None
+        _end(streams, lengths, failed)
         values = dict(zip(streams, results.values, strict=True))
         if failed:
             raise self._non_finite(values)
         return values
+
+    def _run_stacked(self, streams: list[Stream], call: StackedCall, on_device: bool) -> None:
+        failed = self._stacker.run(call, _begin(streams), on_device)
+        _end(streams, itertools.repeat(call.time), failed)
+        if failed:
+            raise self._non_finite(dict(zip(streams, call.by_row(), strict=True)))
 
     def _non_finite(self, values: dict[Stream, Any]) -> NonFiniteError:
         bad = [stream for stream in values if stream._fault]
@@ -293,6 +337,24 @@ class Runtime:
             advice += ", and load with state_dtype='f32' if the state overflows"
         others = {stream: value for stream, value in values.items() if not stream._fault}
         return NonFiniteError(f"{which} {_WENT_NON_FINITE}: reset or close it{advice}", bad, others)
+
+
+def _begin(streams: list[Stream]) -> list[int]:
+    """Mark the streams as failed until `_end`, and return their slots."""
+    slots = []
+    for stream in streams:
+        stream._fault = _INTERRUPTED
+        slots.append(stream._slot)
+    return slots
+
+
+def _end(streams: list[Stream], lengths: Iterable[int], failed: list[int]) -> None:
+    for row in failed:
+        streams[row]._fault = _WENT_NON_FINITE
+    for stream, length in zip(streams, lengths, strict=False):
+        if stream._fault is _INTERRUPTED:
+            stream._length += length
+            stream._fault = None
 
 
 def _check_slots(max_streams: int) -> int:

@@ -5,6 +5,7 @@ Inputs are a dict by name, and so are the outputs. A lone input may be bare, and
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -14,7 +15,7 @@ import numpy as np
 from mamba3_plugins.cuda.arrays import is_on_device
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest, TensorSpec
-from mamba3_runtime.streams.inputs import check_ids, check_total, download
+from mamba3_runtime.streams.inputs import check_ids, check_total, view_of
 
 
 def check_inputs(manifest: Manifest, inputs: Any, queue: Queue | None = None) -> tuple[Any, int]:
@@ -22,41 +23,66 @@ def check_inputs(manifest: Manifest, inputs: Any, queue: Queue | None = None) ->
     if manifest.kind == LANGUAGE_MODEL:
         ids = np.array(check_ids(inputs, manifest.vocab_size or 0), np.int64)
         return ids, len(ids)
-    names = [spec.name for spec in manifest.inputs]
-    if len(names) == 1 and not isinstance(inputs, Mapping):
-        arrays, time = check_inputs(manifest, {names[0]: inputs}, queue)
-        return arrays[names[0]], time
-    if not isinstance(inputs, Mapping) or set(inputs) != set(names):
-        raise ValueError(f"the inputs must be a dict with exactly the keys {names}")
-    arrays = {spec.name: _check_array(spec, inputs[spec.name], queue) for spec in manifest.inputs}
-    times = {spec.name: len(arrays[spec.name]) for spec in manifest.inputs if spec.per == "token"}
-    if len(set(times.values())) > 1:
+    arrays, time, is_bare = check_named(manifest, inputs, queue)
+    return next(iter(arrays.values())) if is_bare else arrays, time
+
+
+def check_named(
+    manifest: Manifest, inputs: Any, queue: Queue | None, rows: int | None = None
+) -> tuple[dict[str, Any], int, bool]:
+    """The checked arrays by name, their length, and whether one was given bare.
+
+    With `rows` they are stacked, with that many streams first. Such arrays are used at once, so they are not
+    copied, and those on the device stay there as `View`s unless their values must be checked or converted.
+    """
+    specs = manifest.inputs
+    if is_bare := len(specs) == 1 and (type(inputs) is np.ndarray or not isinstance(inputs, Mapping)):
+        inputs = {specs[0].name: inputs}
+    elif not isinstance(inputs, Mapping) or set(inputs) != {spec.name for spec in specs}:
+        raise ValueError(f"the inputs must be a dict with exactly the keys {[spec.name for spec in specs]}")
+    arrays, times, time = {}, {}, 1
+    for spec in specs:
+        arrays[spec.name] = array = _check_array(spec, inputs[spec.name], queue, rows)
+        if spec.per == "token":
+            times[spec.name] = time = array.shape[rows is not None]
+    if len(times) > 1 and len(set(times.values())) > 1:
         raise ValueError(f"the inputs must have one length in time, not {times}")
-    time = max(times.values(), default=1)
     check_total(time)
     if 0 < time < manifest.min_frames:
         raise ValueError(f"this module needs at least {manifest.min_frames} frames a call, not {time}")
     if not time and (heads := [spec.name for spec in manifest.outputs if spec.per == "call"]):
         raise ValueError(f"output {heads[0]!r} comes once a call, so a call needs at least one frame")
-    return arrays, time
+    return arrays, time, is_bare
 
 
-def _check_array(spec: TensorSpec, value: Any, queue: Queue | None) -> np.ndarray:
+def _check_array(spec: TensorSpec, value: Any, queue: Queue | None, rows: int | None) -> Any:
     if not isinstance(value, np.ndarray) and is_on_device(value):
-        value = download(value, queue, f"the values of {spec.name!r}")
+        value = view_of(value, queue, f"the values of {spec.name!r}")
+        _check_shape(spec, value.shape, rows)
+        if rows is not None and value.dtype == spec.dtype and not spec.limit and value.is_contiguous:
+            return value
+        check_total(math.prod(value.shape[: len(value.shape) - len(spec.shape)]))
+        value = value.download(queue)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise ValueError(
             f"input {spec.name!r} must be an array or nested lists of numbers: {error}"
         ) from None
-    wanted = ["time" if size < 0 else size for size in spec.axes]
-    if array.shape != spec.batched(1, len(array) if array.ndim else 0)[1:]:
-        raise ValueError(f"input {spec.name!r} must have shape {wanted}, not {list(array.shape)}")
-    array = convert(array, spec)
+    _check_shape(spec, array.shape, rows)
+    if rows is None or spec.limit or array.dtype != spec.dtype:
+        array = convert(array, spec)
     if spec.limit and array.size and not 0 <= int(array.min()) <= int(array.max()) < spec.limit:
         raise ValueError(f"input {spec.name!r} indexes a table, so it must be from 0 to {spec.limit - 1}")
     return array
+
+
+@functools.lru_cache(maxsize=1024)
+def _check_shape(spec: TensorSpec, shape: tuple[int, ...], rows: int | None) -> None:
+    batched = (1, *shape) if rows is None else shape
+    if batched != spec.batched(1 if rows is None else rows, batched[1] if len(batched) > 1 else 0):
+        wanted = [rows] * (rows is not None) + ["time" if size < 0 else size for size in spec.axes]
+        raise ValueError(f"input {spec.name!r} must have shape {wanted}, not {list(shape)}")
 
 
 def convert(array: np.ndarray, spec: TensorSpec) -> np.ndarray:

@@ -12,25 +12,68 @@ from hypothesis import strategies as st
 
 from mamba3_runtime import BackendUnavailableError, Runtime
 from mamba3_runtime.backends import ort, ort_cuda, unavailable
+from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.pytorch import graphs
-from mamba3_runtime.backends.pytorch.graphs import bucket
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.folder import Bundle
-from tests.runtime.targets import ORT, ORT_STANDARD, TEXT_BUNDLE, TORCH_TARGETS, tokens
+from mamba3_runtime.bundle.manifest import Manifest
+from tests.runtime.targets import ORT, ORT_STANDARD, PLUGIN_TARGETS, TEXT_BUNDLE, TORCH_TARGETS, VOCAB, tokens
 
 
-@given(st.integers(1, 1500), st.integers(1, 80), st.booleans())
-def test_a_bucket_holds_its_call_and_is_its_own_bucket(rows, time, last_only):
-    shape = Size(rows, time, 1 if last_only else time)
-    if padded := bucket(shape):
+def buckets_of(width):
+    return Buckets(Manifest.for_language_model({"d_model": width}, "bf16", (), 128256, 128256))
+
+
+@given(st.integers(1, 1500), st.integers(1, 5000), st.booleans(), st.data())
+def test_a_bucket_holds_its_call_and_is_its_own_bucket(rows, time, last_only, data):
+    rows, time = data.draw(st.sampled_from([(rows, time % 80 + 1), (rows % 8 + 1, time)]))
+    shape, buckets = Size(rows, time, 1 if last_only else time), buckets_of(768)
+    if padded := buckets.padded(shape):
         assert all(size <= room < 2 * size for size, room in zip(shape, padded, strict=True))
-        assert bucket(padded) == padded
+        assert buckets.padded(padded) == padded and padded.rows * padded.positions <= 1024
     else:
         assert time > 64 or rows * time > 256
 
 
 def test_decoding_needs_few_graphs():
-    assert len({bucket(Size(rows, 1, 1)) for rows in range(1, 129)}) == 15
+    assert len(set(map(buckets_of(768).padded, (Size(rows, 1, 1) for rows in range(1, 129))))) == 15
+
+
+@pytest.mark.parametrize(("width", "longest"), [(768, 4096), (2048, 1536), (8192, 1024)])
+def test_every_prompt_that_the_host_would_slow_has_a_graph_with_little_padding(width, longest):
+    buckets = buckets_of(width)
+    padded = {time: buckets.padded(Size(1, time, 1)) for time in range(1, longest + 1)}
+    assert set(padded.values()) == set(buckets.prompts()) and len(buckets.prompts()) < 32
+    assert all(size.time <= max(time + 31, 1.25 * time) for time, size in padded.items())
+    assert buckets.padded(Size(1, longest + 1, 1)) is None
+
+
+@pytest.mark.parametrize("target", [*TORCH_TARGETS, *PLUGIN_TARGETS])
+def test_a_long_call_gives_the_same_bits_before_and_after_its_capture(target, runtime, judge):
+    backend, counts, results = runtime._backend, [], []
+    backend._buckets = Buckets(runtime.manifest)  # a CPU pads no long call otherwise
+    recorded = backend._recorded if target.place else backend._recordings
+    for _ in range(3):
+        with runtime.open() as stream:
+            results.append(stream.feed(tokens(67), last_only=True))
+        counts.append(len(recorded))
+    assert counts == [counts[0], counts[0] + 1, counts[0] + 1]
+    assert all(np.array_equal(result, results[0]) for result in results)
+    stream = runtime.open()
+    judge(stream.feed(tokens(90), last_only=True), tokens(90))
+    assert len(recorded) == counts[-1]
+    judge(stream.feed([1]), [*tokens(90), 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("target", TORCH_TARGETS[1:])
+def test_no_lone_prompt_waits_for_a_capture_or_runs_without_one(runtime, monkeypatch):
+    prompts = [tokens(length) for length in (1, 5, 64, 65, 128, 129, 700, 4096)]
+    want = [int(runtime.open().feed(ids, last_only=True)[0, :VOCAB].argmax()) for ids in prompts]
+    monkeypatch.setattr(runtime._backend, "_forward", lambda *_: pytest.fail("the model was called"))
+    for ids, token in zip(prompts, want, strict=True):
+        with runtime.open() as stream:
+            assert runtime.sample({stream: ids})[stream] == token
 
 
 @pytest.mark.parametrize("target", TORCH_TARGETS)

@@ -274,3 +274,16 @@ def test_sample_picks_what_the_host_would_from_the_same_logits(runtime, settings
         want = [pick(row[0], copy.draw(), VOCAB) for row, copy in zip(logits, copies, strict=True)]
         assert list(got.values()) == want
         rows = [[token] for token in want]
+
+
+@pytest.mark.parametrize("last_only", [False, True])
+def test_stacked_ids(runtime, judge, last_only):
+    runtime._backend.block_tokens = 8
+    streams, ids = [runtime.open() for _ in range(3)], np.array([tokens(12, seed) for seed in range(3)])
+    with pytest.raises(ValueError, match="from 0 to 249"):
+        runtime.feed_stacked(streams, [[1], [2], [250]])
+    for start, stop in ((0, 11), (11, 11), (11, 12)):
+        logits = runtime.feed_stacked(streams, ids[:, start:stop], last_only=last_only)
+        assert logits.shape == (3, min(stop - start, 1) if last_only else stop - start, 256)
+        for row in range(3 if stop > start else 0):
+            judge(logits[row], ids[row, :stop].tolist())

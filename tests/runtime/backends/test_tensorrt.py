@@ -53,7 +53,7 @@ def test_decode_replays_one_graph_for_each_bucket(runtime, monkeypatch):
     for count in range(1, 9):
         runtime.sample(dict.fromkeys(streams[:count], (count,)))
     assert {
-        rows: bool(binding.graph) for rows, binding in runtime._backend._decoders.items()
+        size.rows: bool(binding.graph) for size, binding in runtime._backend._recorded.items()
     } == dict.fromkeys((1, 2, 4, 6), True)
     runtime.feed({streams[0]: tokens(9)})
     monkeypatch.setattr(Context, "enqueue", lambda *_: pytest.fail("TensorRT was called"))

@@ -16,6 +16,7 @@ import torch
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, entered, is_current, primary_context
 from mamba3_runtime.backends.base import Backend
+from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.pytorch.graphs import Recordings
 from mamba3_runtime.bundle.folder import Bundle
 
@@ -57,6 +58,7 @@ class TorchBackend(Backend):
         self._on_gpu = self._device.type == "cuda"
         self.queue, self._stream = queue, _borrowed_stream(queue)
         self._unfinished = False
+        self._buckets = Buckets(self.manifest, long_calls=self._on_gpu)
         try:
             with self._placement(), self._inference():
                 self._recordings = Recordings(self._device)

@@ -1,43 +1,41 @@
-"""Replaying small calls as CUDA graphs: the padded sizes, their staging buffers, and the cache of graphs."""
+"""Replaying small calls as CUDA graphs: their staging buffers, and the cache of graphs."""
 
 from __future__ import annotations
 
-import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mamba3_model.ops import gpu
 from mamba3_plugins.cuda.queues import no_collection
+from mamba3_plugins.pools import copy_bytes
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.manifest import Manifest
 
-MAX_RECORDINGS = 96
+MAX_RECORDINGS = 128
 MAX_RECORDED_BYTES = 1 << 30  # of outputs; all other memory is shared
-# Calls up to this size are bound by kernel launches, so they are padded to a bucket and replayed.
-BUCKET_TIME = 64
-BUCKET_TOKENS = 1024
+_KERNEL_COPY_BYTES = 1 << 20  # a copy engine moves more than this faster than a kernel does
 
 Buffers = tuple[Tensor, Tensor]  # of bytes, on the host and on the device
 
 
-@functools.lru_cache(maxsize=4096)
-def bucket(size: Size) -> Size | None:
-    """The padded size that a small call shares with others, or None for a call not worth replaying."""
-    step = max(8, _power_of_two(size.rows) // 8)
-    rows = _power_of_two(size.rows) if size.rows <= 8 else -(-size.rows // step) * step
-    time = _power_of_two(size.time)
-    if time > BUCKET_TIME or rows * time > BUCKET_TOKENS or size.positions > time:
-        return None
-    return Size(rows, time, 1 if size.positions == 1 else time)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << (size - 1).bit_length()
+def copy(target: Tensor, source: Tensor) -> None:
+    """Queue a copy of contiguous, aligned bytes. One side may be pinned host memory."""
+    gpu_side, other = (target, source) if target.is_cuda else (source, target)
+    device = gpu.device_of(gpu_side)
+    if device is None or source.nbytes > _KERNEL_COPY_BYTES:
+        target.copy_(source, non_blocking=True)
+        return
+    device.load(*(plan := copy_bytes(source.nbytes)).kernels)
+    if other is source:
+        gpu.run(device, plan, source=source.data_ptr(), target=target)
+    else:
+        gpu.run(device, plan, source=source, target=target.data_ptr())
 
 
 def staging_buffers(device: torch.device, pinned: bool, size: int) -> Buffers:
@@ -62,11 +60,16 @@ class TensorStage(Stage):
 
     def _allocate(self, size: int) -> np.ndarray:
         self._source, self._target = (buffer[:size] for buffer in self._buffers(size))
+        self._is_mapped = not self._target.is_cuda or self._source.is_pinned()
+        self.address = self._target.data_ptr()
         return self._source.numpy()
 
     def upload(self) -> dict[str, Tensor]:
         """Start the copy to the device, and return the arguments there."""
-        self._target.copy_(self._source, non_blocking=True)
+        if self._is_mapped:
+            copy(self._target, self._source)
+        else:
+            self._target.copy_(self._source, non_blocking=True)
         return self.tensors
 
 
@@ -74,6 +77,7 @@ class Recording(NamedTuple):
     stage: TensorStage
     replay: Callable[[], object]
     output: Tensor  # valid until the next replay of any recording
+    views: Any = None  # of the output, for its reader
 
 
 class Recordings(OrderedDict[Hashable, Recording]):
@@ -87,13 +91,15 @@ class Recordings(OrderedDict[Hashable, Recording]):
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._newest: torch.cuda.CUDAGraph | None = None  # keeps the memory pool alive
 
-    def record(self, key: Hashable, stage: TensorStage, function: Callable[[], Tensor]) -> None:
+    def record(
+        self, key: Hashable, stage: TensorStage, function: Callable[[], Tensor], views: Any = None
+    ) -> None:
         """`function` runs once to warm up, so `stage` must hold a batch that touches no state."""
         if self._stream is None:
             output = function()
-            self[key] = Recording(stage, lambda: output.copy_(function()), output)
+            self[key] = Recording(stage, lambda: output.copy_(function()), output, views)
         else:
-            self[key] = Recording(stage, *self._capture(self._stream, function))
+            self[key] = Recording(stage, *self._capture(self._stream, function), views)
         while len(self) > 1 and (
             len(self) > MAX_RECORDINGS or sum(x.output.nbytes for x in self.values()) > MAX_RECORDED_BYTES
         ):

@@ -15,9 +15,10 @@ from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
 from mamba3_plugins.sampling import pick as pick_plan
-from mamba3_runtime.backends.base import Batch, DeviceLogits, OnLaunch
+from mamba3_runtime.backends.base import Batch, DeviceOutputs, OnLaunch
+from mamba3_runtime.backends.buckets import MAX_TOKENS
 from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
-from mamba3_runtime.backends.pytorch.graphs import BUCKET_TOKENS, TensorStage, bucket, staging_buffers
+from mamba3_runtime.backends.pytorch.graphs import TensorStage, staging_buffers
 from mamba3_runtime.backends.pytorch.stored import stored_weights
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.bundle.engines import Size
@@ -25,15 +26,20 @@ from mamba3_runtime.text.sampling import Draw
 
 
 class LanguageBackend(TorchBackend):
+    _captures_at_load = True
+
     def _load(self, bundle: Any) -> None:
         self._model = self._load_model(bundle)
-        rows = max(self.block_tokens, BUCKET_TOKENS)
+        rows = max(self.block_tokens, MAX_TOKENS)
         largest = Stage(self.manifest, Size(rows, 1, 1), self.slots).data.nbytes
         buffers = staging_buffers(self._device, self._on_gpu, largest)
         self._stage = partial(TensorStage, self.manifest, idle_slot=self.slots, buffers=lambda size: buffers)
         # The sampling kernel writes its tokens straight into host memory, which saves a copy.
         self._tokens = torch.zeros(rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
         self._picked = self._tokens.numpy()
+        if self._on_gpu and self._captures_at_load:  # so that no lone prompt waits for a capture
+            for size in self._buckets.prompts():
+                self._record(size, samples=True)
 
     def close(self) -> None:
         super().close()
@@ -54,12 +60,12 @@ class LanguageBackend(TorchBackend):
         return {"logits": logits.numpy()}
 
     @placed
-    def run_on_device(self, batch: Batch) -> DeviceLogits:
+    def run_on_device(self, batch: Batch) -> DeviceOutputs:
         rows, count = batch.positions.shape
         logits = self._launch(batch).contiguous()
         finite = logits[:rows, :count].isfinite().all(2).cpu().numpy()
         self._unfinished = False
-        return DeviceLogits(logits.data_ptr(), logits[0].nbytes, finite, logits)
+        return DeviceOutputs({"logits": (logits.data_ptr(), logits[0].nbytes)}, finite, logits)
 
     @placed
     def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
@@ -76,19 +82,23 @@ class LanguageBackend(TorchBackend):
         """The logits or, with `draws`, the sampled tokens."""
         self._begin()
         size, samples = self.size_of(batch), bool(draws)
-        if (padded := bucket(size)) is None:
-            stage = self._stage(size)
-            stage.load(batch, size, draws)
-            return self._forward(stage, samples)
-        if (key := (padded, samples)) not in self._recordings:
-            with self._inference():
-                stage = self._stage(padded)
-                self._recordings.record(key, stage, partial(self._forward, stage, samples))
+        key = (padded := self._buckets.padded(size)), samples
+        if key not in self._recordings:
+            if padded is None or not self._buckets.is_due(padded, key):
+                stage = self._stage(padded or size)  # padded even without a graph, to give a graph's bits
+                stage.load(batch, size, draws)
+                return self._forward(stage, samples)
+            self._record(padded, samples)
         self._recordings.move_to_end(key)
-        stage, replay, output = self._recordings[key]
+        stage, replay, output, _ = self._recordings[key]
         stage.load(batch, size, draws)
         replay()
         return output
+
+    def _record(self, size: Size, samples: bool) -> None:
+        with self._inference():
+            stage = self._stage(size)
+            self._recordings.record((size, samples), stage, partial(self._forward, stage, samples))
 
     def _forward(self, stage: TensorStage, samples: bool) -> Tensor:
         with self._inference():

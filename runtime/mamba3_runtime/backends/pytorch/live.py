@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
+import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from safetensors.torch import save
 from torch import Tensor
+from torch.nn.modules import module as torch_module
 
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.streaming.analysis import ModuleAnalysis
@@ -88,20 +90,20 @@ class LiveModule(Bundle):
         self.parts = list(self.module.modules())
         self._mixers = [part for part in self.parts if isinstance(part, Mamba3)]
         # torch's own tables, since walking them through its public iterators takes longer than a step.
-        self._children = [part._modules for part in self.parts if part._modules]
+        self._children = [part._modules.values() for part in self.parts if part._modules]
         self._hooks = [x for part in self.parts for x in (part._forward_pre_hooks, part._forward_hooks)]
+        self._hooks += [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
         tables: list[Any] = [table for part in self.parts for table in (part._parameters, part._buffers)]
-        self._tensors = [
-            table for table in tables if any(x is not None and x.is_cuda for x in table.values())
-        ]
+        self._tensors = [table.values() for table in tables if table]
         self._seen = self._structure()
 
     def _structure(self) -> tuple[list[Any], ...]:
+        chain, strided = itertools.chain.from_iterable, torch.strided
         return (
-            [x.data_ptr() for table in self._tensors for x in table.values() if x is not None],
-            [part for table in self._children for part in table.values()],
+            [id(x) if x is None or x.layout is not strided else x.data_ptr() for x in chain(self._tensors)],
+            list(chain(self._children)),
             [mixer.shape for mixer in self._mixers],
-            [hook for table in filter(None, self._hooks) for hook in table],
+            list(chain(filter(None, self._hooks))),
         )
 
 

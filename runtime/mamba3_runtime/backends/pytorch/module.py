@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,19 +14,22 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from mamba3_model import Mamba3LM
+from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
 from mamba3_model.streaming.analysis import ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import advance_in_pool, carrying_state
 from mamba3_model.streaming.equivalence import analyze
+from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.arrays import View
 from mamba3_plugins.cuda.queues import Queue
-from mamba3_runtime.backends.base import Batch
+from mamba3_runtime.backends.base import Batch, DeviceOutputs
 from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
-from mamba3_runtime.backends.pytorch.graphs import Recording, TensorStage, bucket, staging_buffers
+from mamba3_runtime.backends.pytorch.graphs import Recording, TensorStage, staging_buffers
 from mamba3_runtime.backends.pytorch.language import LanguageBackend
 from mamba3_runtime.backends.pytorch.live import LiveModule, language_manifest, module_manifest
+from mamba3_runtime.backends.pytorch.outputs import Outputs
 from mamba3_runtime.bundle.engines import Size
 
 _log = logging.getLogger("mamba3_runtime")
@@ -65,6 +68,8 @@ class _LiveBackend(TorchBackend):
 
 
 class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
+    _captures_at_load = False  # the next replaced parameter would throw the graphs away
+
     def _load_model(self, live: Any) -> Callable[..., Tensor]:
         self._attach(live)
         if gpu.device_of(live.module.lm_head.weight) is None:
@@ -89,9 +94,10 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
 class _ReplayCheck(TorchDispatchMode):
     """Notes an operation that a CUDA graph can't replay: one that involves the host, or waits for data."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, weights: Iterable[Tensor]) -> None:
         super().__init__()
-        self.device, self.found = device, ""
+        self.device, self.found, self.writes_weights = device, "", False
+        self._weights = _storages(weights)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
@@ -102,7 +108,13 @@ class _ReplayCheck(TorchDispatchMode):
         tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
         if waits or name.startswith("lift_fresh") or any(x.device != self.device for x in tensors):
             self.found = self.found or name
+        if func._schema.is_mutable:
+            self.writes_weights |= bool(self._weights & _storages(tensors))
         return result
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    return {x.untyped_storage().data_ptr() for x in tensors if x.layout is torch.strided}
 
 
 class _ModuleBackend(_LiveBackend):
@@ -124,72 +136,107 @@ class _ModuleBackend(_LiveBackend):
 
     @placed
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
-        self._begin()
-        size = self.size_of(batch)
-        if recording := self._recording(batch, size):
-            stage, replay, packed = recording
-            stage.load(batch, size)
-            stage.upload()
-            replay()
-        else:
-            with self._inference():
-                stage = self._stage(size, pinned=False)
-            stage.load(batch, size)
-            stage.upload()
-            packed = self._call(stage)
-        data, outputs, offset = packed.cpu().numpy(), {}, 0
+        outputs = self._launch(batch, False).on_host(len(batch.slots), self._wait)
         self._unfinished = False
-        for spec in self.manifest.outputs:
-            array: np.ndarray = np.ndarray(spec.batched(stage.size.rows, size.time), spec.dtype, data, offset)
-            outputs[spec.name], offset = array[: size.rows], offset + array.nbytes
         return outputs
+
+    @placed
+    def run_on_device(self, batch: Batch) -> DeviceOutputs:
+        outputs = self._launch(batch, True).on_device(len(batch.slots), self._wait)
+        self._unfinished = False
+        return outputs
+
+    def _launch(self, batch: Batch, on_device: bool) -> Outputs:
+        self._begin()
+        size, from_device = self.size_of(batch), View in map(type, batch.inputs.values())
+        padded = self._buckets.padded(size) if self._replays else None
+        key = padded, from_device, on_device
+        recording = self._recordings.get(key)
+        if recording is None and padded and self._buckets.is_due(padded, key):
+            recording = self._record(batch, padded, from_device, on_device)
+        if recording is None:
+            with self._inference():  # padded even without a graph, to give a graph's bits
+                stage = self._stage(padded if padded and self._replays else size, pinned=False)
+                outputs = Outputs(self.manifest, stage.size, self._device, on_device, pinned=False)
+            stage.load(batch, size)
+            self._upload(stage, batch)
+            outputs.store(self._call(stage))
+            return outputs
+        self._recordings.move_to_end(key)
+        recording.stage.load(batch, size)
+        if from_device:
+            self._upload(recording.stage, batch)
+        recording.views.clear_findings()
+        recording.replay()
+        return recording.views
 
     def _stage(self, size: Size, pinned: bool) -> TensorStage:
         return TensorStage(self.manifest, size, self.slots, partial(staging_buffers, self._device, pinned))
 
-    def _recording(self, batch: Batch, size: Size) -> Recording | None:
-        if not self._replays or (padded := bucket(size)) is None:
-            return None
-        padded = padded._replace(time=size.time)  # a head may read the last frame, so time is never padded
-        if padded not in self._recordings:
-            with self._inference():
-                stage = self._stage(padded, self._on_gpu)
-                stage.load(batch._replace(lengths=[0] * size.rows), size)
-                stage.upload()
-                self._wait()
-                with _ReplayCheck(self._device) as check:
-                    self._call(stage)
-                if check.found:
-                    _log.info("Running without CUDA graphs, which can't replay forward's %s", check.found)
-                else:
-                    try:
-                        self._recordings.record(padded, stage, partial(self._call, stage))
-                    except RuntimeError as error:
-                        _log.warning("Running without CUDA graphs, since capture failed: %s", error)
-            if padded not in self._recordings:
-                self._replays = False
-                return None
-        self._recordings.move_to_end(padded)
-        return self._recordings[padded]
+    def _upload(self, stage: TensorStage, batch: Batch) -> None:
+        stage.upload()
+        if self.queue and (copies := stage.device_copies(batch, stage.address)):
+            self.queue.synchronize()  # the inputs are ready in its order, and torch works on another stream
+            stream = torch._C._cuda_getCurrentRawStream(self.queue.ordinal)
+            for copy in copies:
+                driver.call("cuMemcpyAsync", *copy, stream)
 
-    def _call(self, stage: TensorStage) -> Tensor:
-        """Every output's bytes, end to end, so that one copy brings them back."""
-        given, parts, (rows, time, _) = stage.tensors, [], stage.size
-        advance = partial(advance_in_pool, self.pool, given["slots"])
+    def _record(self, batch: Batch, size: Size, from_device: bool, on_device: bool) -> Recording | None:
+        """A graph uploads its own inputs, unless some of them are on the device."""
+        with self._inference():
+            stage, key = self._stage(size, self._on_gpu), (size, from_device, on_device)
+            outputs = Outputs(self.manifest, size, self._device, on_device, self._on_gpu)
+            stage.load(batch._replace(lengths=[0] * len(batch.slots)), self.size_of(batch))
+            self._upload(stage, batch)
+            self._wait()
+            with _ReplayCheck(self._device, self._module.parameters()) as check:
+                self._call(stage, keep_inputs=from_device)
+
+            def call() -> Tensor:
+                if not from_device:
+                    stage.upload()
+                return outputs.store(self._call(stage, from_device, not check.writes_weights))
+
+            if check.found:
+                _log.info("Running without CUDA graphs, which can't replay forward's %s", check.found)
+            else:
+                try:
+                    self._recordings.record(key, stage, call, outputs)
+                except RuntimeError as error:
+                    _log.warning("Running without CUDA graphs, since capture failed: %s", error)
+        self._replays = key in self._recordings
+        return self._recordings.get(key)
+
+    def _call(
+        self, stage: TensorStage, keep_inputs: bool = False, gather_early: bool = False
+    ) -> dict[str, Tensor]:
+        """The module's outputs. Unless `keep_inputs`, its `forward` may write to the stage's device copy."""
+        given = stage.tensors
         with self._inference(), self._evaluating():
+            flat = self._scan_parameters() if gather_early else {}
+            advance = partial(advance_in_pool, self.pool, given["slots"], flattened=flat)
             inputs = {
-                name: given[name].to(dtype, copy=True) for name, dtype in self._signature.dtypes.items()
+                name: given[name].to(dtype, copy=keep_inputs)
+                for name, dtype in self._signature.dtypes.items()
             }
-            with carrying_state(self._module, self._uses, given["lengths"], time, advance):
-                outputs = self._signature.call(self._module, inputs)
-            for spec in self.manifest.outputs:
-                x, wanted = outputs[spec.name], spec.batched(rows, time)
-                if x.shape != wanted:
-                    raise RuntimeError(f"output {spec.name!r} has shape {tuple(x.shape)}, not {wanted}")
-                flat = x.to(getattr(torch, spec.dtype)).reshape(-1)
-                flat = flat if flat.stride(0) == 1 else flat.clone(memory_format=torch.contiguous_format)
-                parts.append(flat.view(torch.uint8))
-            return parts[0] if len(parts) == 1 else torch.cat(parts)
+            with carrying_state(self._module, self._uses, given["lengths"], stage.size.time, advance):
+                return self._signature.call(self._module, inputs)
+
+    def _scan_parameters(self) -> dict[nn.Module, Tensor]:
+        """Each plain layer's flattened small parameters. In a graph, one launch for all saves one a layer."""
+        pieces, sizes = [], {}
+        for layer in self._live.parts:
+            if isinstance(layer, Mamba3) and all(
+                type(x) is nn.Parameter and x.shape == layer.shape.parameters[name]
+                for name, x in layer.scan_parameters().items()
+            ):
+                own = list(layer.scan_parameters().values())
+                if spare := -(size := sum(x.numel() for x in own)) % 4:  # kernels need 16-byte alignment
+                    own += [layer.D[:1]] * spare
+                pieces += own
+                sizes[layer] = size + spare
+        flat = gpu.concatenate(pieces).split(list(sizes.values())) if pieces else ()
+        return dict(zip(sizes, flat, strict=True))
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

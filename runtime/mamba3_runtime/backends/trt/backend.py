@@ -1,7 +1,8 @@
 """An engine over a pool of state. Every call waits for the device before it returns.
 
 Prefill has one execution context, which takes each call's shape. Decode has one for each of a few batch
-sizes, because a CUDA graph holds only as long as its context is left as it was captured.
+sizes, and a lone prompt for each of a few lengths, because a CUDA graph holds only as long as its context is
+left as it was captured.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ import numpy as np
 
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.queues import Queue, Resource, entered
+from mamba3_plugins.pools import find_non_finite
 from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_plugins.tensorrt.library import RTX
-from mamba3_runtime.backends.base import Backend, Batch, DeviceLogits, OnLaunch
+from mamba3_runtime.backends.base import Backend, Batch, DeviceOutputs, OnLaunch
+from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.backends.trt.engine import Context, Engine
 from mamba3_runtime.backends.trt.pool import DevicePool
@@ -85,11 +88,14 @@ class TrtBackend(Backend):
         }
         self.block_tokens = max(size.rows * size.time for size in self._most.values())
         self.max_time = self._most[PREFILL].time
-        self._decoders: dict[int, _Binding] = {}
+        self._buckets = Buckets(manifest)
+        self._recorded: dict[Size, _Binding] = {}
         with entered(queue.context):
             self._gpu = driver.current()
             if manifest.kind == LANGUAGE_MODEL:
                 self._gpu.load(*self._pick(1).kernels)
+            else:
+                self._gpu.load(*find_non_finite("float32", 1, 1).kernels)
             self._engine = Engine(library, plan, queue)
             try:
                 self._allocate()
@@ -135,13 +141,23 @@ class TrtBackend(Backend):
                 for x in self.manifest.outputs
             }
 
-    def run_on_device(self, batch: Batch) -> DeviceLogits:
+    def run_on_device(self, batch: Batch) -> DeviceOutputs:
+        shapes, places, found = output_shapes(self.manifest, self.size_of(batch)), {}, self._tokens.handle
+        for x in self.manifest.outputs:
+            row_bytes = np.dtype(x.dtype).itemsize * math.prod(shapes[x.name][1:])
+            places[x.name] = self._outputs[x.name].handle, row_bytes
         with entered(self.queue.context):
             self._launch(batch)
-            self._choose(batch.positions.size)
-            finite = self.queue.download(self._tokens.handle, batch.positions.shape, np.int32) != NON_FINITE
-        logits = self._outputs["logits"]
-        return DeviceLogits(logits.handle, 4 * self._width * batch.positions.shape[1], finite, logits)
+            if self.manifest.kind == LANGUAGE_MODEL:
+                self._choose(batch.positions.size)
+                finite = self.queue.download(found, batch.positions.shape, np.int32) != NON_FINITE
+                return DeviceOutputs(places, finite, self._outputs)
+            self.queue.zero(found, 4 * (rows := len(batch.slots)))
+            for x in self.manifest.outputs:
+                if np.dtype(x.dtype).kind == "f":
+                    plan = find_non_finite(x.dtype, rows, math.prod(shapes[x.name][1:]))
+                    plan.run(self._gpu, self.queue.stream, values=places[x.name][0], found=found)
+            return DeviceOutputs(places, self.queue.download(found, (rows, 1), np.int32) == 0, self._outputs)
 
     def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
         with entered(self.queue.context):
@@ -162,9 +178,11 @@ class TrtBackend(Backend):
         profile = DECODE if size[1:] == (1, 1) else PREFILL
         if any(map(int.__gt__, size, self._most[profile])):
             raise ValueError(f"a block of {size} is past the engine's {self._most[profile]}")
-        binding = self._decoder(size.rows) if profile == DECODE else self._bind(self._prefill, size)
+        binding = self._binding(profile, size)
         binding.stage.load(batch, size, draws)
         self.queue.upload(self._arguments.handle, binding.stage.data)
+        for copy in binding.stage.device_copies(batch, self._arguments.handle):
+            self.queue.copy(*copy)
         if binding.graph:
             self.queue.replay(binding.graph)
         else:
@@ -188,19 +206,30 @@ class TrtBackend(Backend):
         binding.context.enqueue(stream)
         self.pool.move(stream, slots, rows, back=True)
 
-    def _decoder(self, rows: int) -> _Binding:
-        rows = min(1 << (rows - 1).bit_length(), self._most[DECODE].rows)
-        if rows not in self._decoders:
-            binding = self._bind(self._engine.context(DECODE), Size(rows, 1, 1))
-            if not self._engine.is_rtx:  # which captures its own graphs
-                self.queue.upload(self._arguments.handle, binding.stage.data)  # rows that touch no state
-                self.queue.rehearse(partial(self._enqueue, binding))
-                try:
-                    binding.graph = self.queue.capture(partial(self._enqueue, binding))
-                except RuntimeError as error:
-                    warnings.warn(f"decoding without a CUDA graph, and so more slowly: {error}", stacklevel=2)
-            self._decoders[rows] = binding
-        return self._decoders[rows]
+    def _binding(self, profile: int, size: Size) -> _Binding:
+        most = self._most[profile]
+        if profile == DECODE:
+            size = Size(min(1 << (size.rows - 1).bit_length(), most.rows), 1, 1)
+        else:
+            pads = self.manifest.kind == LANGUAGE_MODEL and not self._engine.is_rtx
+            padded = self._buckets.padded(size) if pads and size.rows == size.positions == 1 else None
+            size = padded._replace(time=min(padded.time, most.time)) if padded else size
+            if not padded or (size not in self._recorded and not self._buckets.is_due(size, size)):
+                return self._bind(self._prefill, size)
+        if size not in self._recorded:
+            self._recorded[size] = self._record(profile, size)
+        return self._recorded[size]
+
+    def _record(self, profile: int, size: Size) -> _Binding:
+        binding = self._bind(self._engine.context(profile), size)
+        if not self._engine.is_rtx:  # which captures its own graphs
+            self.queue.upload(self._arguments.handle, binding.stage.data)  # rows that touch no state
+            self.queue.rehearse(partial(self._enqueue, binding))
+            try:
+                binding.graph = self.queue.capture(partial(self._enqueue, binding))
+            except RuntimeError as error:
+                warnings.warn(f"running without a CUDA graph, and so more slowly: {error}", stacklevel=2)
+        return binding
 
     @contextmanager
     def states(self) -> Iterator[DevicePool]:
@@ -211,7 +240,7 @@ class TrtBackend(Backend):
     def close(self) -> None:
         with entered(self.queue.context):
             self.queue.synchronize()
-            for binding in self._decoders.values():
+            for binding in self._recorded.values():
                 if binding.graph:
                     binding.graph.release()
                 binding.context.close()
