@@ -15,6 +15,7 @@ from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.ops import gpu
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
+from mamba3_plugins.scan.forward import early_step
 from mamba3_plugins.scan.loader import load_scan
 
 
@@ -50,6 +51,7 @@ class FusedLM:
         plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
         plans += [plan for matvecs in self._matvecs for plan in matvecs[: self._matvec_tokens]]
         plans += [dense.swiglu(self.dtype, 1, config.mlp_width)] if config.mlp_width else []
+        plans += filter(None, [early_step(config.layer_shape, self.dtype, device.target, 1)])
         device.load(*(kernel for plan in plans for kernel in plan.kernels))
         load_scan(device, config.layer_shape, self.dtype)
 
@@ -107,8 +109,13 @@ class _PoolSteps(Steps):
 
     def scan(self, mixer: Any, proj: Tensor, state: Any) -> tuple[Tensor, Any]:
         proj = proj.view(self.slots.shape[0], self.time, -1)
-        out = state.scan(mixer.shape, proj, mixer.params, self.slots, self.lengths)
+        out = state.scan(mixer.shape, proj, mixer.params, self.slots, self.lengths, self.step_plan(mixer))
         return out.flatten(0, 1), None
+
+    def step_plan(self, mixer: Any) -> Plan | None:
+        """The embedding's launch overlaps with no other, so every step after it may fetch its state early."""
+        size = self.fused.dtype, self.fused.device.target, len(self.slots)
+        return early_step(mixer.shape, *size) if self.time == 1 and len(self.slots) else None
 
 
 class _GemmSteps(_PoolSteps):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mamba3_model.ops import gpu
+from mamba3_plugins.cuda.launch import Plan
 from mamba3_plugins.pools import Layout, Pool, RingLayout
 from mamba3_plugins.scan.loader import load_scan
 from mamba3_plugins.scan.shape import LayerShape
@@ -36,12 +37,23 @@ class LayerPool:
         for part, value in zip(self.parts.values(), state, strict=True):
             part[rows] = value.float()
 
-    def scan(self, shape: LayerShape, proj: Tensor, params: Tensor, rows: Tensor, lengths: Tensor) -> Tensor:
-        """Advance int32 `rows` in place on the Mamba-3 kernels, and return the output. Never synchronises."""
+    def scan(
+        self,
+        shape: LayerShape,
+        proj: Tensor,
+        params: Tensor,
+        rows: Tensor,
+        lengths: Tensor,
+        plan: Plan | None = None,
+    ) -> Tensor:
+        """Advance int32 `rows` in place on the Mamba-3 kernels, and return the output. Never synchronises.
+
+        `plan` replaces the usual launches.
+        """
         assert self._device is not None
         batch, time, _ = proj.shape
         out = gpu.empty((batch, time, shape.inner), proj.dtype, proj)
-        plan = load_scan(self._device, shape, gpu.DTYPES[proj.dtype]).forward(
+        plan = plan or load_scan(self._device, shape, gpu.DTYPES[proj.dtype]).forward(
             batch, time, rings=self._has_rings
         )
         gpu.run(

@@ -25,6 +25,8 @@ DEVICE void sync_block() { __syncthreads(); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
+DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
+DEVICE int lowest_bit(u32 x) { return __ffs(x) - 1; }
 
 // A launch marked `overlap` may start while the one before it runs. It must call await_previous_launch()
 // before it writes anything, or relies on anything but weights.

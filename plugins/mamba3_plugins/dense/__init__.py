@@ -10,7 +10,6 @@ from mamba3_plugins.scan.shape import ITEM_BYTES
 MATVEC_KINDS = ("project", "gate", "logits", "add")
 MATVEC_TOKENS = 8  # the most
 _THREADS = 256
-_SHARED_BYTES = 64 * 1024  # all that sm_75 has
 _LANE_BYTES = 256  # of weights that a lane of matvec.cu holds in registers
 
 
@@ -29,19 +28,29 @@ def swiglu(dtype: str, rows: int, columns: int) -> Plan:
 
 @functools.lru_cache(maxsize=1024)
 def matvec(
-    kind: str, dtype: str, rows: int, columns: int, layer_norm: bool, eps: float, tokens: int = 1
+    kind: str,
+    dtype: str,
+    rows: int,
+    columns: int,
+    layer_norm: bool,
+    eps: float,
+    tokens: int = 1,
+    arch: int = 75,
 ) -> Plan | None:
     """None where rows of the weight are unaligned, or too long for the registers or for shared memory."""
     row_bytes, padded = columns * ITEM_BYTES[dtype], 1 << (tokens - 1).bit_length()
     fitting = 32 * _LANE_BYTES // row_bytes
     tiles = 1 if kind == "add" else min(fitting, 2)  # "add" has few rows, and wants them spread out
     shared_bytes = padded * (ceil_div(row_bytes, 128) * 128 + 128 + 256 * tiles)
-    too_long = fitting < (2 if kind == "gate" else 1) or shared_bytes > _SHARED_BYTES
+    too_long = fitting < (2 if kind == "gate" else 1) or shared_bytes > 1024 * (64 if arch == 75 else 99)
     if row_bytes % 16 or too_long or tokens > MATVEC_TOKENS:
         return None
     constants = _constants(dtype, columns, layer_norm, eps) | {"ROW_TILES": tiles, "TOKENS": padded}
+    # The head has rows to spare, and short ones would take longer to norm for than to read.
+    rounds = 4 if kind == "logits" and row_bytes <= 2048 else 1
+    constants["ROUNDS"] = rounds
     kernel = Kernel.of("dense/matvec", _THREADS, shared_bytes, **constants, KIND=MATVEC_KINDS.index(kind))
-    blocks = ceil_div(rows, 8 if kind == "gate" else 8 * tiles)
+    blocks = ceil_div(rows, rounds * (8 if kind == "gate" else 8 * tiles))
     return Plan((Launch(kernel, blocks, {"rows": rows, "tokens": tokens}, overlap=True),))
 
 

@@ -1,8 +1,9 @@
 // A few tokens times a (rows, COLUMNS) weight, with the work before and after it folded in.
 //
 // Their time is launches and weight reads. So a block has its rows of the weight on their way into registers
-// before it waits for the launch that makes its input. It takes ROW_TILES tiles of 8 rows. Each warp takes a
-// range of columns in all of them, four lanes to a row, which is how a tensor core wants its right operand.
+// before it waits for the launch that makes its input. It takes ROW_TILES tiles of 8 rows in each of ROUNDS.
+// Each warp takes a range of columns in all of them, four lanes to a row, which is how a tensor core wants
+// its right operand.
 #include "dense/dense.cuh"
 
 struct Args {
@@ -20,8 +21,8 @@ struct Args {
 #define LOGITS 2   // logits = W x
 #define ADD 3      // residual += W input
 
-static_assert(PIECE > 1 && TOKENS <= 8 && (KIND != GATE || ROW_TILES == 2));
-constexpr int PIECES = COLUMNS / PIECE, OWN_PIECES = CEIL_DIV(PIECES, 4 * WARPS);
+static_assert(PIECE > 1 && (KIND != ADD || ROUNDS == 1) && TOKENS <= 8 && (KIND != GATE || ROW_TILES == 2));
+constexpr int PIECES = COLUMNS / PIECE, OWN_PIECES = CEIL_DIV(PIECES, 32);
 constexpr int OUTPUTS = KIND == GATE ? 8 : 8 * ROW_TILES;  // of a block, for each token
 constexpr int AT_ONCE = TOKENS < 4 ? TOKENS : 4;           // tokens to norm, for which there are registers
 
@@ -72,20 +73,22 @@ DEVICE void multiply(Shared& s, const Words<4> (&weights)[ROW_TILES][OWN_PIECES]
 KERNEL(THREADS, 2) ENTRY(const Args a) {
   allow_next_launch();
   Shared& s = shared<Shared>();
-  const i64 first = i64(block_index()) * OUTPUTS;
   Words<4> weights[ROW_TILES][OWN_PIECES] = {};
-  EACH (tile, ROW_TILES) {
-    const i64 row = first + (KIND == GATE ? 0 : 8 * tile) + lane_index() / 4;
-    const T* from = a.weight + (KIND == GATE ? row + tile * a.rows : row) * COLUMNS;
-    if (row < a.rows)
-      EACH (i, OWN_PIECES)
-        if (has_piece(i)) weights[tile][i] = load_once(from + own_piece(i) * PIECE);
-  }
+  const auto fetch = [&](i64 first) {
+    EACH (tile, ROW_TILES) {
+      const i64 row = first + (KIND == GATE ? 0 : 8 * tile) + lane_index() / 4;
+      const T* from = a.weight + (KIND == GATE ? row + tile * a.rows : row) * COLUMNS;
+      if (row < a.rows)
+        EACH (i, OWN_PIECES)
+          if (has_piece(i)) weights[tile][i] = load_once(from + own_piece(i) * PIECE);
+    }
+  };
+  i64 first = i64(block_index()) * ROUNDS * OUTPUTS;
+  fetch(first);
 
-  // In the end each of the first threads has one output. Spare tokens repeat the last.
+  // In the end a thread has at most one output. Spare tokens repeat the last.
   const int token = thread_index() / OUTPUTS, row = thread_index() % OUTPUTS;
-  const bool writes = token < a.tokens && first + row < a.rows;
-  const i64 at = token * a.rows + first + row;
+  const auto writes = [&] { return token < a.tokens && row < OUTPUTS && first + row < a.rows; };
   const auto start_of = [&](int t) { return (TOKENS > 2 ? smaller(t, a.tokens - 1) : t) * COLUMNS; };
   float before = 0;
   if (KIND == ADD) {
@@ -93,7 +96,7 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
     EACH (t, TOKENS)
       EACH (i, CEIL_DIV(PIECES, THREADS))
         if (own_run(i) < PIECES) copy_async(&s.x[t][own_run(i)], a.input + start_of(t) + own_run(i) * PIECE);
-    if (writes) before = a.residual[at];
+    if (writes()) before = a.residual[token * a.rows + first + row];
     await_copies();
   } else {
     Spread x[AT_ONCE], norm_weight;
@@ -106,15 +109,21 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
     }
   }
   sync_block();
-  multiply(s, weights);
-  sync_block();
 
-  if (!writes) return;
-  float sum = 0, gate = 0;
-  EACH (w, WARPS)
-    sum += s.sums[token][row][w], gate += KIND == GATE ? s.sums[token][(8 + row) % (8 * ROW_TILES)][w] : 0;
-  if (KIND == PROJECT) a.out[at] = narrow(sum);
-  if (KIND == GATE) a.out[at] = narrow(sum * silu(gate));
-  if (KIND == LOGITS) a.logits[at] = sum;
-  if (KIND == ADD) a.residual[at] = before + sum;
+#pragma unroll 1
+  for (int round = 0; round < ROUNDS; ++round, first += OUTPUTS) {
+    if (round) sync_block();
+    multiply(s, weights);
+    if (round + 1 < ROUNDS) fetch(first + OUTPUTS);
+    sync_block();
+    if (!writes()) continue;
+    float sum = 0, gate = 0;
+    EACH (w, WARPS)
+      sum += s.sums[token][row][w], gate += KIND == GATE ? s.sums[token][(8 + row) % (8 * ROW_TILES)][w] : 0;
+    const i64 at = token * a.rows + first + row;
+    if (KIND == PROJECT) a.out[at] = narrow(sum);
+    if (KIND == GATE) a.out[at] = narrow(sum * silu(gate));
+    if (KIND == LOGITS) a.logits[at] = sum;
+    if (KIND == ADD) a.residual[at] = before + sum;
+  }
 }

@@ -7,7 +7,7 @@ import functools
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
 
 _PIECE = 2048  # logits for one block
-_BINS = 561  # see pick.cuh
+_BINS, _RUN = 561, 256  # see pick.cuh
 
 
 @functools.lru_cache(maxsize=1024)
@@ -25,5 +25,8 @@ def pick(rows: int, width: int, vocab_size: int, draws: bool = True) -> Plan:
 
     launches = [launch("block_maxima", 128, 32, rows * pieces)]
     launches += [launch("weights", 256, 16 * _BINS, rows * pieces)] if draws else []
-    scratch = {"keys": 8 * rows * pieces, "histograms": 16 * rows * _BINS * draws}
+    scratch = {"keys": 8 * rows * pieces}
+    scratch |= (
+        {"histograms": 16 * rows * _BINS, "run_maxima": 4 * rows * pieces * _PIECE // _RUN} if draws else {}
+    )
     return Plan((*launches, launch("pick", 1024, 17 * 1024, rows)), scratch)

@@ -1,7 +1,8 @@
 // Chooses a token from each row of weights. One block a row.
 //
 // Top-k and top-p each find their least weight by radix selection: the row's histogram gives its leading
-// bits, and a pass over the row each of the other two groups of bits.
+// bits, and a pass over the row each of the other two groups of bits. A pass skips the runs that are too
+// light to count.
 #include "sampling/pick.cuh"
 
 struct Args : PickArgs {
@@ -70,9 +71,36 @@ DEVICE void narrow_cut(Cut& cut, const Tally* bins, int shift, auto wanted) {
   cut = found;
 }
 
+// Each warp has one range of a row's tokens.
+constexpr int WARP_RUNS = CEIL_DIV(RUNS, WARPS), RANGE = WARP_RUNS * RUN;
+
+struct Weights {
+  const float *of_token, *of_run;
+
+  DEVICE float operator[](int token) const { return token < VOCAB ? of_token[token] : 0; }
+
+  // Calls visit(weight) for this thread's share of the runs that reach `level`, two runs at a time.
+  DEVICE void each(int level, auto visit) const {
+    for (int first = 0; first < WARP_RUNS; first += 32) {
+      const int base = warp_index() * WARP_RUNS + first, own = base + lane_index();
+      u32 runs = ballot(first + lane_index() < WARP_RUNS && own < RUNS && level_of(of_run[own]) >= level);
+      while (runs) {
+        float weights[2][RUN / 32];
+        EACH (r, 2) {
+          const int token = runs ? (base + lowest_bit(runs)) * RUN + lane_index() : VOCAB;
+          EACH (i, RUN / 32) weights[r][i] = (*this)[token + 32 * i];
+          runs &= runs - 1;
+        }
+        EACH (r, 2)
+          EACH (i, RUN / 32) visit(weights[r][i]);
+      }
+    }
+  }
+};
+
 // The highest level at which the mass or else the count reaches what is wanted, or 0.
 template <bool MASS>
-DEVICE Cut select(const float* weights, const Tally* histogram, auto wanted) {
+DEVICE Cut select(const Weights& weights, const Tally* histogram, auto wanted) {
   Tally* bins = shared<Shared>().bins;
   Cut cut = {};
   i64 least;
@@ -81,14 +109,10 @@ DEVICE Cut select(const float* weights, const Tally* histogram, auto wanted) {
     const int shift = width > 10 ? width - 10 : 0;
     for (int bin = thread_index(); bin < FINE_BINS; bin += THREADS) bins[bin] = {};
     sync_block();
-    constexpr int BATCH = 16;
-    for (int first = thread_index(); first < VOCAB; first += BATCH * THREADS) {
-      float own[BATCH];
-      EACH (i, BATCH) own[i] = first + i * THREADS < VOCAB ? weights[first + i * THREADS] : 0;
-      EACH (i, BATCH)
-        if (const u32 offset = level_of(own[i]) - cut.level; offset >> width == 0)
-          count(bins[offset >> shift], own[i]);
-    }
+    weights.each(cut.level, [&](float weight) {
+      if (const u32 offset = level_of(weight) - cut.level; offset >> width == 0)
+        count(bins[offset >> shift], weight);
+    });
     sync_block();
     narrow_cut<MASS, FINE_BINS>(cut, bins, shift, [&](i64) { return least; });
     width = shift;
@@ -97,7 +121,7 @@ DEVICE Cut select(const float* weights, const Tally* histogram, auto wanted) {
 }
 
 // The level of the least weight that top-k and then top-p keep.
-DEVICE int least_kept(const float* weights, const Tally* histogram, const Draw& draw) {
+DEVICE int least_kept(const Weights& weights, const Tally* histogram, const Draw& draw) {
   const i64 k = draw.has_top_k() ? i64(draw.top_k) : 0;
   Cut kth = {};
   if (k) kth = select<false>(weights, histogram, [&](i64) { return k; });
@@ -114,35 +138,31 @@ DEVICE int least_kept(const float* weights, const Tally* histogram, const Draw& 
 KERNEL(THREADS, 1) ENTRY(const Args a) {
   await_previous_launch();
   const i64 row = block_index();
-  const float* weights = a.logits + row * WIDTH;
+  const Weights weights = {a.logits + row * WIDTH, a.run_maxima + row * RUNS};
   const Draw draw = a.draws ? a.draws[row] : Draw{};
   if (const int best = token_of(best_key(a, row)); best < 0 || draw.temperature == 0) {
     if (thread_index() == 0) a.tokens[row] = best;
     return;
   }
   const int least = draw.filters() ? least_kept(weights, a.histograms + row * BINS, draw) : 0;
-  const auto mass_of = [&](int token) {
-    const float weight = token < VOCAB ? weights[token] : 0;
-    return level_of(weight) >= least ? i64(weight) : 0;
-  };
+  const auto mass_of = [&](float weight) { return level_of(weight) >= least ? i64(weight) : 0; };
 
-  // Each warp sums one range of tokens. Then each thread sums a run of the range that holds the drawn mass.
-  constexpr int RUN = CEIL_DIV(VOCAB, WARPS * THREADS), RANGE = RUN * THREADS;
+  // Each warp sums its range. Then the whole block shares out the range that holds the drawn mass.
   i64 mass = 0, total;
-#pragma unroll 16
-  for (int i = lane_index(); i < RANGE; i += 32) mass += mass_of(warp_index() * RANGE + i);
+  weights.each(least, [&](float weight) { mass += mass_of(weight); });
   const i64 before = sum_before(mass, total, 0), warp_before = shuffle(before, 0);
   const i64 drawn = i64(draw.uniform * double(total)), target = drawn < total ? drawn : total - 1;
   auto& found = shared<Shared>().range;
   if (before <= target && target < before + mass) found = {warp_index() * RANGE, warp_before};
   sync_block();
 
-  const int first = found.first + thread_index() * RUN;
+  constexpr int OWN = CEIL_DIV(RANGE, THREADS);
+  const int first = found.first + thread_index() * OWN;
   mass = 0;
-  EACH (i, RUN) mass += mass_of(first + i);
+  for (int i = 0; i < OWN; ++i) mass += mass_of(weights[first + i]);
   i64 left = target - found.mass_before - sum_before(mass, total, 1);
   if (left < 0 || left >= mass) return;
   int token = first - 1;
-  while (left >= 0) left -= mass_of(++token);
+  while (left >= 0) left -= mass_of(weights[++token]);
   a.tokens[row] = token;
 }

@@ -21,7 +21,9 @@ struct PickArgs {
   const Draw* draws;  // (rows), or null for the likeliest tokens
   i64* keys;          // (rows, PIECES): the largest key in each piece of a row
   Tally* histograms;  // (rows, BINS), of the tokens that have any mass
+  float* run_maxima;  // (rows, RUNS): the largest weight in each RUN tokens
 };
+constexpr int RUN = 256, RUNS = PIECES * PIECE / RUN;
 
 // The bits of a weight order as the weight does. Its level counts them from those of 1, and is negative if it
 // has no mass. A histogram's bin is the level's leading bits.

@@ -33,9 +33,22 @@ def _step_blocks(shape: LayerShape) -> tuple[int, int]:
 
 
 @functools.cache
-def step_kernel(shape: LayerShape, dtype: str) -> Kernel:
-    threads, resident = _step_blocks(shape)
-    return _ring_kernel("step", shape, dtype, threads, RESIDENT_BLOCKS=resident)
+def step_kernel(shape: LayerShape, dtype: str, early: bool = False) -> Kernel:
+    threads, resident = (256, min(2, _step_blocks(shape)[1])) if early else _step_blocks(shape)
+    return _ring_kernel("step", shape, dtype, threads, RESIDENT_BLOCKS=resident, EARLY=early)
+
+
+@functools.lru_cache(maxsize=1024)
+def early_step(shape: LayerShape, dtype: str, target: Target, batch: int) -> Plan | None:
+    """A quicker step for a small batch, or None for a larger one. `Scan` does not load its kernel.
+
+    It reads the slots, lengths and state before the previous launch has ended. So a launch that overlaps with
+    no other must come between it and whatever last wrote those.
+    """
+    if (pairs := batch * shape.heads) > 2 * target.multiprocessors:
+        return None
+    values = {"batch": batch, "time": 1, "ahead": pairs + 1}
+    return Plan((Launch(step_kernel(shape, dtype, early=True), pairs, values, overlap=True),))
 
 
 @functools.cache

@@ -42,6 +42,13 @@ struct Exchange {
 
 DEVICE float shuffle(float x, int lane) { return Exchange(x)[lane]; }
 DEVICE float shuffle_xor(float x, int mask) { return shuffle(x, twin_thread ^ mask); }
+DEVICE u32 ballot(bool x) {
+  const Exchange lanes(x);
+  u32 bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= u32(lanes[lane]) << lane;
+  return bits;
+}
+DEVICE int lowest_bit(u32 x) { return __builtin_ffs(x) - 1; }
 DEVICE Words<4> load_once(const void* from) { return *static_cast<const Words<4>*>(from); }
 DEVICE void prefetch(const void*, i64) {}
 DEVICE void copy_async(void* to, const void* from) { *static_cast<Words<4>*>(to) = load_once(from); }

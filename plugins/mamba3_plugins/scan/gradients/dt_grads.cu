@@ -53,7 +53,7 @@ DEVICE float write_gates(T* to, int head, RawGates raw, float dt_bias, Gates d) 
   return d.dt;
 }
 
-KERNEL(THREADS, 3) ENTRY(const Args a) {
+KERNEL(THREADS, 4) ENTRY(const Args a) {
   constexpr int BLOCKS = CEIL_DIV(H, WARPS);
   auto& d_omega = shared<float[WARPS][GROUP][32]>();
   const int lane = lane_index(), first_head = block_index() % BLOCKS * WARPS;

@@ -9,7 +9,6 @@
 constexpr int OWN_P = 2, ROW_LANES = ValueLanes::PAIRS;
 DEVICE int own_p(int e) { return value_column() + e; }
 DEVICE bool has_p(int e) { return has_column(own_p(e)); }
-DEVICE float gate_sigmoid(float x) { return PARTS > 1 ? sigmoid(x) : fmaf(0.5f, fast_tanh(0.5f * x), 0.5f); }
 #else
 constexpr int OWN_P = CEIL_DIV(P, 32), ROW_LANES = 32;
 DEVICE int own_p(int e) { return 32 * e + lane_index(); }

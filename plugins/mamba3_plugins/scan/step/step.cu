@@ -2,6 +2,8 @@
 //
 // S is read once. Unless it is due to be written, the pending tokens of ring.cuh reach the output as in
 // attention, each through its k . q. Heads fall due in turn, so that every step takes the same time.
+//
+// EARLY is for a small batch, whose time is latency: the state is fetched while the launch before is running.
 #include "scan/step/ring.cuh"
 
 struct Args : PoolArgs {
@@ -186,9 +188,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
     if (block_index() < H) prefetch(a.params + head * SHARE, 4 * smaller(SHARE, SKIP + H - head * SHARE));
     prefetch_state(a, block_index());
   }
-  await_previous_launch();
+  if (!EARLY) await_previous_launch();
   Shared& s = shared<Shared>();
   const Row row = find_row(a, block_index() / H, head);
+  if (EARLY && row.length == 0) await_previous_launch();
   if (row.length == 0) return fill_padding(a.out, row, head, 0, row.span);
 
   const int count = ring_count(row);
@@ -196,8 +199,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   const float skip = a.params[SKIP + head];
   const T* token = a.proj + row.first * WIDTH;
   const auto fetch = [&] { s.pending.fetch(row, count, a.params + MIMO_X + head * R * P, P); };
-  constexpr bool FETCHERS_HAVE_JOBS = 2 * R > WARPS / 2;  // which should not wait for `count`
+  constexpr bool FETCHERS_HAVE_JOBS = !EARLY && 2 * R > WARPS / 2;  // which should not wait for `count`
   if (!FETCHERS_HAVE_JOBS) fetch();
+  State state;
+  if (EARLY) state.fetch(row), await_previous_launch();
   for (int job = warp_index(); job < 2 * R; job += WARPS) {
     if (job < R)
       stage_rank(s, a, row, token, head, job);
@@ -205,8 +210,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
       stage_gate(s, a, token, head, job - R);
   }
   if (warp_index() == WARPS - 1) stage_weights(s, a, row, token, head, count);
-  State state;  // only now, so that the jobs have its registers
-  state.fetch(row);
+  if (!EARLY) state.fetch(row);  // only now, so that the jobs have its registers
   if (FETCHERS_HAVE_JOBS) fetch();
   await_copies();
   sync_block();
@@ -223,7 +227,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   sync_block();
   // Blocks start in order, so asking for a later one's state keeps memory busy while the resident ones
   // compute.
-  if (thread_index() == THREADS - 1) prefetch_state(a, block_index() + a.ahead);
+  if (!EARLY && thread_index() == THREADS - 1) prefetch_state(a, block_index() + a.ahead);
   write_output(s, a.out + (row.first * H + head) * P, due ? 1 : expf(s.log_decay), due ? 0 : OLDER + count,
                skip);
 }

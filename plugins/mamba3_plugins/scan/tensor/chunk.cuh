@@ -25,10 +25,6 @@ struct Chunk {
 };
 DEVICE bool writes_chunk() { return THREADS == 128 || warp_index() < 4; }
 
-// Whose weight a row takes: that of earlier tokens in the forward pass, and of later ones in the backward
-// pass.
-enum Others { EARLIER, LATER };
-
 // Calls visit(t, real) for each of a lane's tokens, of which the warp has `count` real ones. Whole chunks get
 // code of their own, with no tests.
 template <class Layout>

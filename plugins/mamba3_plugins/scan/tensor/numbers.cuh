@@ -1,7 +1,8 @@
 // The numbers that the tensor-core kernels work in.
 //
-// Tensor cores take 16-bit operands. A float32 operand is split into a sum of PARTS bf16 numbers, each holding
-// eight more bits, and a product is the sum of the parts' products. Three parts keep all of float32's digits.
+// Tensor cores take 16-bit operands. A float32 operand is split into a sum of PARTS bf16 numbers, each
+// holding eight more bits, and a product is the sum of the parts' products. Three parts keep all of float32's
+// digits.
 #pragma once
 #include "cuda/common.cuh"
 
@@ -78,6 +79,11 @@ DEVICE Exponent logarithm(float x) {
 DEVICE Exponent shuffle(Exponent e, int lane) {
   EACH (i, 1 + EXACT) e.term[i] = shuffle(e.term[i], lane);
   return e;
+}
+
+DEVICE float gate_sigmoid(float x) {
+  if (PARTS == 1) return fmaf(0.5f, fast_tanh(0.5f * x), 0.5f);
+  return EXACT ? sigmoid(x) : fast_divide(1, 1 + fast_exp2(-1.44269504f * x));
 }
 
 DEVICE void sin_and_cos(float angle, float& sin, float& cos) {

@@ -108,7 +108,8 @@ struct Result {
   }
 };
 
-// A warp's rows of a plane, in registers. word(j, i) is at the places of a Result's at[j][2 * i] and the next.
+// A warp's rows of a plane, in registers. word(j, i) is at the places of a Result's at[j][2 * i] and the
+// next.
 template <int COLUMNS>
 struct Fragment {
   static constexpr int STEPS = COLUMNS / 16;
@@ -151,9 +152,15 @@ struct Left {
     EACH (p, PARTS) part[p].word(j, i) = parts.word[p];
   }
 
-  DEVICE void store(auto& panel) const { EACH (p, PARTS) part[p].store(panel.part[p]); }
-  DEVICE void load(const auto& panel) { EACH (p, PARTS) part[p].load(panel.part[p]); }
-  DEVICE void load_transposed(const auto& panel) { EACH (p, PARTS) part[p].load_transposed(panel.part[p]); }
+  DEVICE void store(auto& panel) const {
+    EACH (p, PARTS) part[p].store(panel.part[p]);
+  }
+  DEVICE void load(const auto& panel) {
+    EACH (p, PARTS) part[p].load(panel.part[p]);
+  }
+  DEVICE void load_transposed(const auto& panel) {
+    EACH (p, PARTS) part[p].load_transposed(panel.part[p]);
+  }
 
   DEVICE void scale_rows(const float (&factor)[2]) {
     EACH (j, TILES)
@@ -200,30 +207,39 @@ DEVICE void finish(auto&... results) {
 
 enum Form { PLAIN, TRANSPOSED };
 
-template <Form FORM, int WIDTH, int DEPTH, int ROWS, int COLUMNS>
-DEVICE void multiply_part(Result<WIDTH>& result, const Fragment<DEPTH>& left, const Plane<ROWS, COLUMNS>& plane, bool add) {
+// Which blocks of a panel's rows a product needs, beside the warp's own. Only mma can skip the others.
+enum Others { EARLIER, LATER, ALL };
+template <Others OTHERS>
+DEVICE bool needs(int block) {
+  return OTHERS == ALL || (OTHERS == EARLIER ? block <= group_warp() : block >= group_warp());
+}
+
+template <Form FORM, Others OTHERS, int WIDTH, int DEPTH, int ROWS, int COLUMNS>
+DEVICE void multiply_part(Result<WIDTH>& result, const Fragment<DEPTH>& left,
+                          const Plane<ROWS, COLUMNS>& plane, bool add) {
   static_assert(FORM == PLAIN ? ROWS == DEPTH && COLUMNS == WIDTH : ROWS == WIDTH && COLUMNS == DEPTH);
 #if WGMMA
   EACH (k, DEPTH / 16)
     wgmma<FORM == PLAIN, 2 * COLUMNS>(result.at, left.step[k],
-                         FORM == PLAIN ? plane.words[16 * k] : plane.words[0] + 8 * k, add || k);
+                                      FORM == PLAIN ? plane.words[16 * k] : plane.words[0] + 8 * k, add || k);
 #else
   if (!add) result = {};
-  EACH (k, DEPTH / 16)
-    EACH (j, WIDTH / 16) {
+  EACH (block, ROWS / 16) {
+    if (!needs<OTHERS>(block)) continue;
+    EACH (i, COLUMNS / 16) {
+      const int k = FORM == PLAIN ? block : i, j = FORM == PLAIN ? i : block;
       u32 right[4];
-      if (FORM == PLAIN)
-        load_matrices<true>(right, plane.words[16 * k], plane.down(0, j));
-      else
-        load_matrices<false>(right, plane.words[16 * j], plane.across(k));
+      load_matrices<FORM == PLAIN>(right, plane.words[16 * block],
+                                   FORM == PLAIN ? plane.down(0, i) : plane.across(i));
       mma(result.at[2 * j], left.step[k], right[0], right[1]);
       mma(result.at[2 * j + 1], left.step[k], right[2], right[3]);
     }
+  }
 #endif
 }
 
 // The smallest terms come first, and those below the last part's precision are left out.
-template <Form FORM, int DEPTH>
+template <Form FORM, Others OTHERS, int DEPTH>
 DEVICE void multiply_parts(auto& result, Left<DEPTH>& left, const auto& panel, bool add) {
 #if WGMMA
   EACH (p, PARTS)
@@ -233,19 +249,19 @@ DEVICE void multiply_parts(auto& result, Left<DEPTH>& left, const auto& panel, b
 #endif
   EACH (size, PARTS)
     EACH (p, PARTS - size)
-      multiply_part<FORM>(result, left.part[p], panel.part[PARTS - 1 - size - p], add || size || p);
+      multiply_part<FORM, OTHERS>(result, left.part[p], panel.part[PARTS - 1 - size - p], add || size || p);
 #if WGMMA
   wgmma_commit();
 #endif
 }
 
 // result = left * panel, or left * panel^T; plus result if `add`.
-template <Form FORM, int WIDTH>
+template <Form FORM, Others OTHERS = ALL, int WIDTH>
 DEVICE void multiply(Result<WIDTH>& result, auto& left, const auto& panel, bool add) {
-  if (!EXACT || !add) return multiply_parts<FORM>(result, left, panel, add);
+  if (!EXACT || !add) return multiply_parts<FORM, OTHERS>(result, left, panel, add);
   // Tensor cores round their sums towards zero, which would shrink a long-lived state.
   Result<WIDTH> product;
-  multiply_parts<FORM>(product, left, panel, false);
+  multiply_parts<FORM, OTHERS>(product, left, panel, false);
   finish(product, result);
   EACH (j, WIDTH / 8)
     EACH (e, 4) result.at[j][e] += product.at[j][e];

@@ -60,7 +60,7 @@ struct Reverse {
     EACH (i, PANELS) {
       if (PARTS > 1 && i > 0) finish(scores, dv);  // one panel's registers at a time
       if (PARTS > 1) k[i].load(s.chunk.k[i]);
-      multiply<TRANSPOSED>(scores, k[i], s.q[i], i > 0);
+      multiply<TRANSPOSED, LATER>(scores, k[i], s.q[i], i > 0);
       multiply<TRANSPOSED>(dv, k[i], s.d_ssm()[i], i > 0);
     }
     Exponent undone[2];
@@ -72,7 +72,7 @@ struct Reverse {
     }
     finish(scores, dv);
     v.load(s.v);
-    multiply<TRANSPOSED>(dots, v, s.dy, false);
+    multiply<TRANSPOSED, LATER>(dots, v, s.dy, false);
     finish(dots);
     EACH (i, 2) {
       EACH (j, TILE_P / 8)
@@ -94,7 +94,7 @@ struct Reverse {
           if (place.diagonal) to[0] += skip, sums.skip += dot;
         });
     settle(dv);
-    multiply<PLAIN>(dv, weighed[0], s.dy, true);
+    multiply<PLAIN, LATER>(dv, weighed[0], s.dy, true);
     finish(dv);
     if (PARTS > 1) v.load(s.v), v.scale_rows(at_end);  // too many registers to have kept
     mixed = weighed[1];
@@ -159,7 +159,7 @@ struct Reverse {
       Result<TILE_N> gradient;
       Left<TILE_N> values;
       multiply<PLAIN>(gradient, rows, (IS_Q ? s.ssm() : s.d_ssm())[panel], false);
-      multiply<PLAIN>(gradient, mixed, (IS_Q ? s.chunk.k : s.q)[panel], true);
+      multiply<PLAIN, IS_Q ? EARLIER : LATER>(gradient, mixed, (IS_Q ? s.chunk.k : s.q)[panel], true);
       values.load((IS_Q ? s.q : s.chunk.k)[panel]);
       finish(gradient);
       emit<IS_Q>(gradient, values, panel);

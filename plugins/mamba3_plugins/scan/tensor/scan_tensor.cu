@@ -6,7 +6,7 @@ struct Args : SegmentArgs {
 };
 
 // SiLU(2 x).
-DEVICE float gate_of(float x) { return PARTS > 1 ? silu(2 * x) : fmaf(x, fast_tanh(x), x); }
+DEVICE float gate_of(float x) { return PARTS > 1 ? 2 * x * gate_sigmoid(2 * x) : fmaf(x, fast_tanh(x), x); }
 
 struct Output {
   const Args& a;

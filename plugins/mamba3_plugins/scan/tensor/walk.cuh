@@ -122,7 +122,7 @@ DEVICE void walk(const SegmentArgs& a, const Segment& segment, const Row& row, a
     EACH (i, PANELS) {
       if (PARTS > 1 && i > 0) finish(scores, y);  // one panel's registers at a time
       if (PARTS > 1) queries[i].load(s.rows().q[i]);
-      multiply<TRANSPOSED>(scores, queries[i], chunk.k[i], i > 0);
+      multiply<TRANSPOSED, EARLIER>(scores, queries[i], chunk.k[i], i > 0);
       multiply<TRANSPOSED>(y, queries[i], slice.ssm[i], i > 0);
     }
     const auto fetch = [&] {
@@ -138,7 +138,7 @@ DEVICE void walk(const SegmentArgs& a, const Segment& segment, const Row& row, a
     state.absorb(values, chunk, slice.v, decay);
     if (PARTS > 1) finish(state.ssm);
     weigh_scores(weights, scores, row_decay, gamma, chunk, skip);
-    multiply<PLAIN>(y, weights[0], slice.v, true);
+    multiply<PLAIN, EARLIER>(y, weights[0], slice.v, true);
     if (PARTS > 1) fetch();
     finish(y, state.ssm);
 
