@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks import layers
-from benchmarks.chart import chart
+from benchmarks.chart import chart, grid
 from benchmarks.rows import Row, checked
 
 
@@ -41,3 +41,18 @@ def test_the_chart_has_a_bar_for_each_ratio_and_keeps_names_as_text():
     first, second = (int(bar.get("width")) for bar in svg if bar.get("opacity"))
     assert first == 2 * second
     assert {"a <b>", "c & d", "3.00", "1.50"} <= set(svg.itertext())
+
+
+def test_the_grid_places_each_size_and_leaves_out_the_padded_ones():
+    names = [
+        "H32 P16 N128, 8 x 2048, forward",
+        "H32 P24 N32, 8 x 2048, forward",
+        "H32 P128 N16, 8 x 2048, with backward",
+    ]
+    rows = [
+        {"name": name, "ratio": ratio, "ours_ms": 1}
+        for name, ratio in zip(names, (2.5, 7.7, None), strict=True)
+    ]
+    svg = ElementTree.fromstring(grid({"gpu": "<X>", "rows": rows}))
+    places = {text.text: (text.get("x"), text.get("y")) for text in svg if text.get("font-size") == "17"}
+    assert places == {"2.5": ("304", "90"), "–": ("472", "282")}

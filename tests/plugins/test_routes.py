@@ -99,6 +99,22 @@ def test_plans_cover_their_rows_within_the_workspace_bound(shape, batch, time, p
             assert (segments - 1) * tokens < time <= segments * tokens
 
 
+@pytest.mark.parametrize(
+    "state_size, target, reserved",  # by the engines of version 0.1.0, for one token and for 2^20
+    [
+        (64, H200, (4364032, 407016704)),
+        (64, Target(89, 128), (2116096, 404768768)),
+        (128, H200, (8723456, 679811328)),
+        (128, Target(89, 128), (4229888, 675317760)),
+        (128, Target(87, 16), (1058048, 672145920)),
+    ],
+)
+def test_released_engines_reserve_enough_workspace(state_size, target, reserved):
+    route = Route("mma", LayerShape(24, 64, state_size, state_size // 4), "bf16")
+    for tokens, size in zip((1, 1 << 20), reserved, strict=True):
+        assert forward.workspace_bound(route, target, tokens) <= size
+
+
 def test_a_misspelt_parameter_is_refused_before_anything_runs():
     plan = forward.plan(Route("wgmma", SISO, "bf16"), H200, 2, 100)
     with pytest.raises(TypeError, match="scan_tensor: no parameter is named d_out or lenghts"):

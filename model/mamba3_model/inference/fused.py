@@ -79,8 +79,9 @@ class FusedLM:
     def _linear(self, kind: str, linear: nn.Linear) -> _Linear:
         weight, bias = gpu.readable(linear.weight.detach()), linear.bias
         width = len(weight) // (2 if kind == "gate" else 1)
-        sizes, counts = (kind, self.dtype, width, weight.shape[1]), range(1, dense.MATVEC_TOKENS + 1)
-        self._matvecs.append([plan for n in counts if (plan := dense.matvec(*sizes, *self.norm_settings, n))])
+        sizes = kind, self.dtype, width, weight.shape[1], *self.norm_settings
+        arch, counts = self.device.target.arch, range(1, dense.MATVEC_TOKENS + 1)
+        self._matvecs.append([plan for n in counts if (plan := dense.matvec(*sizes, n, arch))])
         return _Linear(weight, weight.T, None if bias is None else bias.detach(), width, self._matvecs[-1])
 
     @torch.no_grad()

@@ -88,7 +88,7 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
 
   // In the end a thread has at most one output. Spare tokens repeat the last.
   const int token = thread_index() / OUTPUTS, row = thread_index() % OUTPUTS;
-  const auto writes = [&] { return token < a.tokens && row < OUTPUTS && first + row < a.rows; };
+  const auto writes = [&] { return token < a.tokens && first + row < a.rows; };
   const auto start_of = [&](int t) { return (TOKENS > 2 ? smaller(t, a.tokens - 1) : t) * COLUMNS; };
   float before = 0;
   if (KIND == ADD) {

@@ -96,6 +96,15 @@ def test_an_engine_with_too_little_workspace_is_refused(device):
         create(smaller.encode().encode(), RUNTIME)
 
 
+def test_a_released_engine_of_a_layer_that_had_no_tensor_route_keeps_the_general_one(device):
+    small = Layer(LayerShape(2, 16, 16, 4), "f32", 0)
+    assert create(small.encode().encode(), BUILD).scan.route.name != "general"
+    assert (
+        create(dataclasses.replace(small, workspace=(0, 0)).encode().encode(), RUNTIME).scan.route.name
+        == "general"
+    )
+
+
 @given(st.binary(max_size=20) | st.integers(0, 250).map(lambda end: LAYER.encode().encode()[:end]))
 def test_a_damaged_field_is_a_clear_error(data):
     with pytest.raises(ValueError, match="damaged"):
