@@ -13,14 +13,14 @@ from mamba3_cli import bench, build, doctor, eval, export, finetune, generate, m
 
 # The extra that installs each optional module.
 _EXTRAS = {"torch": "export", "onnx": "export", "onnx_ir": "export", "onnxscript": "export"}
-_EXTRAS |= {"onnxruntime": "onnxruntime", "cuda": "cuda"}
+_EXTRAS |= {"pyarrow": "finetune", "onnxruntime": "onnxruntime", "cuda": "cuda"}
 _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "prometheus_client"), "serve")
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
 for _module in (export, build, verify, generate, bench, finetune, eval, merge, serve, triton, doctor):
-    app.command(_module.__name__.rpartition(".")[2])(_module.command)
+    app.command(_module.__name__.rpartition(".")[2], cls=getattr(_module, "Command", None))(_module.command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -6,7 +6,22 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from mamba3_cli.eval import AActivation, BatchSize, Context, Data, Device, Length, Precision, TokenizerName
+from mamba3_cli.eval import (
+    AActivation,
+    BatchSize,
+    ChatTemplate,
+    CompletionColumn,
+    Context,
+    Data,
+    Device,
+    Length,
+    MessagesColumn,
+    Precision,
+    PromptColumn,
+    TextColumn,
+    TokenizerName,
+)
+from mamba3_cli.eval import Command as Command
 
 
 def command(
@@ -37,7 +52,7 @@ def command(
     length: Length = 512,
     context: Context = None,
     pack: Annotated[bool, Option(help="Put several short sequences in one row.")] = True,
-    eval_data: Annotated[list[Path] | None, Option(help="Held-out data. May be repeated.")] = None,
+    eval_data: Annotated[list[Path] | None, Option(help="Held-out files or folders.")] = None,
     held_out: Annotated[float, Option(help="Without --eval-data, hold out this end of each file.")] = 0.05,
     eval_every: Annotated[int, Option(help="Updates between held-out losses.")] = 100,
     save_every: Annotated[int, Option(help="Updates between saves.")] = 500,
@@ -48,6 +63,11 @@ def command(
     device: Device = "auto",
     a_activation: AActivation = None,
     tokenizer: TokenizerName = None,
+    chat_template: ChatTemplate = None,
+    text_column: TextColumn = None,
+    prompt_column: PromptColumn = None,
+    completion_column: CompletionColumn = None,
+    messages_column: MessagesColumn = None,
 ) -> None:
     """Finetune a language model, whole or as a LoRA adapter. Ctrl-C saves."""
     arguments = dict(locals())  # named as `finetune` names them

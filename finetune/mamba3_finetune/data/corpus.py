@@ -10,18 +10,16 @@ import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
 from mamba3_finetune.data.encoder import Encoder
-from mamba3_finetune.data.rows import json_rows, open_data
+from mamba3_finetune.data.files import files_in, open_data
 
 MAX_HELD_OUT = 1000  # pieces from one file
 MAX_WARNINGS = 10  # about one file
-_HOW_TO_MARK = 'only "completion" beside "prompt", or "labels" or a mask beside "input_ids", marks an answer'
 _ENTRY = struct.Struct("=qq")
 
 
@@ -79,39 +77,40 @@ class Corpus(ExitStack):
         return {"data": self._hash.hexdigest()[:16], "held-out data": split.hexdigest()[:16]}
 
     def add(self, paths: Sequence[str | os.PathLike[str]], held_out: float) -> None:
-        """Read files, and hold out that share of the pieces at the end of each: 1 for all."""
+        """Read files and folders, and hold out that share of the pieces at the end of each: 1 for all."""
         for path in (Path(path).expanduser() for path in paths):
             pieces = self.held_out if held_out == 1 else self.training
             before = len(pieces)
-            with open_data(path) as (is_json, blocks):
-                if is_json:
-                    self._add_rows(path, json_rows(path, blocks), pieces)
-                else:
-                    self._add_document(self._encoder.document(blocks), pieces)
+            for file in files_in(path) if path.is_dir() else [path]:
+                with open_data(file, self._encoder.columns) as (items, unit):
+                    if unit:
+                        self._add_rows(file, items, unit, pieces)
+                    else:
+                        self._add_document(self._encoder.document(items), pieces)
             if not (count := len(pieces) - before):
                 raise ValueError(f"{path} holds no token to predict; give a file with text or rows in it")
             if held_out < 1:
                 pieces.move_last(min(round(count * held_out), count - 1, MAX_HELD_OUT), self.held_out)
 
-    def _add_rows(self, path: Path, rows: Iterable[tuple[int, object]], pieces: Pieces) -> None:
+    def _add_rows(self, path: Path, rows: Iterable[tuple[int, object]], unit: str, pieces: Pieces) -> None:
         notes: dict[str, tuple[int, int]] = {}  # what happened, to how many rows, and first on which line
         for line, row in rows:
             try:
                 tokens, happened = self._row_tokens(row)
             except ValueError as error:
-                raise ValueError(f"{path}, line {line}: {error}") from None
+                raise ValueError(f"{path}, {unit} {line}: {error}") from None
             if len(tokens):
                 self._add_document([tokens], pieces)
             for what in happened:
-                count, first = notes.get(what, (0, line))
-                notes[what] = count + 1, first
-        for what, (count, first) in islice(notes.items(), MAX_WARNINGS):
-            warnings.warn(f"{path}: {count} row(s), from line {first}, {what}", stacklevel=2)
+                if what in notes or len(notes) < MAX_WARNINGS:
+                    count, first = notes.get(what, (0, line))
+                    notes[what] = count + 1, first
+        for what, (count, first) in notes.items():
+            warnings.warn(f"{path}: {count} row(s), from {unit} {first}, {what}", stacklevel=2)
 
     def _row_tokens(self, row: object) -> tuple[np.ndarray, list[str]]:
         """The tokens to keep of a row, and what to warn of."""
-        tokens, keys = self._encoder.row(row)
-        notes = [f"with the key {key[:40]!r}, which is ignored: {_HOW_TO_MARK}" for key in keys]
+        tokens, notes = self._encoder.row(row)
         if not (tokens[1:] >= 0).any():
             return tokens[:0], ["left out, with no token to predict", *notes]
         if len(tokens) <= self._context + 1 or tokens[1:].min() >= 0:

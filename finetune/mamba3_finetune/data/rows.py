@@ -6,39 +6,21 @@ import io
 import json
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, cast
 
 BLOCK = 1 << 16  # characters
 MAX_ROW = 64 << 20
-_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_OTHER_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".arrow", ".gz", ".zst", ".zip", ".pdf", ".docx")
-_LOOKS_LIKE_ROWS = re.compile(r'[\s\[]*\{\s*"[^"\n]*"\s*:')
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")  # files that were joined have a BOM in the middle
 _LAST_WORD = re.compile(r".*\w(?= \w)", re.S)
 
 
-@contextmanager
-def open_data(path: Path) -> Iterator[tuple[bool, Iterator[str]]]:
-    """Whether the file holds JSON rows, and its text in blocks, with every line ending as "\\n"."""
-    if path.suffix.lower() in _OTHER_SUFFIXES:
-        raise ValueError(f"{path} is a {path.suffix} file; convert it to plain text or JSON Lines")
-    with open(path, "rb") as raw:
-        encoding = json.detect_encoding(raw.peek(4)[:4])
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-        with io.TextIOWrapper(raw, encoding, errors) as file:
-            blocks = _blocks(path, file)
-            head = next(blocks, "")
-            yield (
-                path.suffix.lower() in _JSON_SUFFIXES or bool(_LOOKS_LIKE_ROWS.match(head)),
-                chain([head], blocks),
-            )
-
-
-def _blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
+def text_blocks(path: Path, raw: Any) -> Iterator[str]:
+    """The text of a binary file that can `peek`, with every line ending as "\\n"."""
+    encoding = json.detect_encoding(raw.peek(4)[:4])
+    file = io.TextIOWrapper(raw, encoding, "surrogateescape" if encoding.startswith("utf-8") else "strict")
     line = 1
     try:
         while block := file.read(BLOCK):
@@ -51,6 +33,8 @@ def _blocks(path: Path, file: io.TextIOWrapper) -> Iterator[str]:
         raise ValueError(
             f"{path}, after line {line}: broken {file.encoding}; save the file as UTF-8"
         ) from None
+    finally:
+        file.close()
 
 
 def in_blocks(text: str) -> Iterator[str]:

@@ -15,7 +15,9 @@ from typing import Any, NamedTuple
 import torch
 
 from mamba3_files.sources import open_source
+from mamba3_files.tokenizer_files import TEMPLATE
 from mamba3_finetune.data.batches import Batcher
+from mamba3_finetune.data.columns import Columns
 from mamba3_finetune.data.corpus import Corpus, Pieces
 from mamba3_finetune.data.encoder import Encoder
 from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision, to_device
@@ -60,11 +62,16 @@ def finetune(
     eval_data: Files = (),
     adapter: StrPath | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
+    chat_template: StrPath | None = None,
     a_activation: str | None = None,
     resume: bool = False,
     scaler: LossScaler | None = None,
     on_step: Callable[[Report], None] | None = None,
     progress: bool = True,
+    text_column: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    messages_column: str | None = None,
     **options: Any,
 ) -> Result:
     """Train a checkpoint, a bundle or a config file's random weights into a checkpoint or an adapter.
@@ -74,7 +81,7 @@ def finetune(
     `fit` describes `resume`, `on_step`, the result and the errors of a run. A bad option, data file or
     checkpoint raises ValueError or OSError before anything is written.
     """
-    o = Options(**options)
+    o, columns = Options(**options), Columns(text_column, prompt_column, completion_column, messages_column)
     if adapter is not None and o.lora_rank:
         raise ValueError("an adapter that is trained further keeps its rank and layers: leave out lora_rank")
     device = choose_device(o.device)
@@ -88,6 +95,7 @@ def finetune(
             load_lora(model, adapter)
             o = replace(o, lora_rank=max(m.rank for m in model.modules() if isinstance(m, LoraLinear)))
         codec = _tokenizer(model, tokenizer)
+        encoder = _encoder(model, codec, columns, chat_template)
         recipe = _recipe(model, codec, o, checkpoint, adapter, folder if resuming else None)
         if o.lora_rank and adapter is None:
             add_lora(model, o.lora_rank, alpha=o.lora_alpha, targets=o.lora_targets)
@@ -98,7 +106,7 @@ def finetune(
             else:
                 model.save_pretrained(staging)
 
-        with Corpus(Encoder(codec, model.config.vocab_size), o.context or o.length) as corpus:
+        with Corpus(encoder, o.context or o.length) as corpus:
             corpus.add(files, 0 if held_out_files else o.held_out)
             corpus.add(held_out_files, 1)
             # Padded alike with and without graphs, so that both give the same bits.
@@ -140,12 +148,17 @@ def evaluate(
     *,
     adapter: StrPath | None = None,
     tokenizer: StrPath | Tokenizer | None = None,
+    chat_template: StrPath | None = None,
     a_activation: str | None = None,
     precision: str | None = None,
     batch_size: int = Options.batch_size,
     length: int = Options.length,
     context: int | None = None,
     device: str = "auto",
+    text_column: str | None = None,
+    prompt_column: str | None = None,
+    completion_column: str | None = None,
+    messages_column: str | None = None,
 ) -> Evaluation:
     """The mean next-token loss over files, cut into sequences as `finetune` cuts them, and the token count.
 
@@ -153,12 +166,13 @@ def evaluate(
     the loss is not finite.
     """
     o = Options(batch_size=batch_size, length=length, context=context)
+    columns = Columns(text_column, prompt_column, completion_column, messages_column)
     place = choose_device(device)
     precision, files = choose_precision(precision, place), _files(data, "data")
     model = load_language_model(checkpoint, DTYPES[precision], a_activation)
     if adapter is not None:
         merge_adapter(model, adapter)
-    encoder = Encoder(_tokenizer(model, tokenizer), model.config.vocab_size)
+    encoder = _encoder(model, _tokenizer(model, tokenizer), columns, chat_template)
     with ranks.joined(place), _memory_advice(), Corpus(encoder, o.context or o.length) as corpus:
         corpus.add(files, 1)
         with torch.no_grad(), autocast(place, precision):
@@ -197,8 +211,8 @@ def _files(files: Files, required: str = "") -> list[StrPath]:
     if required and not paths:
         raise ValueError(f"{required} must name at least one file")
     for path in (Path(path).expanduser() for path in paths):
-        if path.is_dir() or not path.exists():
-            raise FileNotFoundError(f"{path} is not a file; give a plain text or JSON Lines file")
+        if not path.exists():
+            raise FileNotFoundError(f"{path} is not a file or a folder; give text, JSON, CSV or Parquet")
     return paths
 
 
@@ -224,6 +238,14 @@ def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer 
     if codec is not None:
         model.tokenizer_files = TokenizerFiles(dict(codec.files), model.config.tokenizer)
     return codec
+
+
+def _encoder(model: Mamba3LM, codec: Tokenizer | None, columns: Columns, given: StrPath | None) -> Encoder:
+    """A chat template that is given becomes the one that the model is saved with."""
+    encoder = Encoder(codec, model.config.vocab_size, columns, given)
+    if given is not None and encoder.template and encoder.tokenizer.files:
+        model.tokenizer_files.contents[TEMPLATE] = encoder.template.sources["default"].encode()
+    return encoder
 
 
 def _recipe(

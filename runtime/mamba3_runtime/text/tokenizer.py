@@ -50,8 +50,7 @@ class Tokenizer(ABC):
         Raises TooManyTokensError for more than `limit` ids, in time and memory that the limit bounds,
         and ValueError for text that is not valid Unicode.
         """
-        if match := re.search("[\ud800-\udfff]", text):
-            raise ValueError(f"the text is not valid Unicode at character {match.start()}: use UTF-8")
+        _check_unicode(text)
         too_many, at_least = TooManyTokensError(f"the text has more than {limit} tokens"), 0
         if limit is not None and len(text) > _SLICE:
             for start in range(0, len(text), _SLICE):
@@ -70,7 +69,14 @@ class Tokenizer(ABC):
 
     def offsets(self, text: str) -> list[int]:
         """For each id of `encode(text)`, the character at which it starts in `text`."""
-        return [index for index, character in enumerate(text) for _ in character.encode()]
+        ids, spans = self.spans(text)
+        added_bos = self.bos_id is not None and ids[:1] != [self.bos_id]
+        return [0] * added_bos + [start for start, _ in spans]
+
+    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids of `encode(text, bos=False)`, and the characters at which each starts and ends."""
+        ids = self.encode(text, bos=False)
+        return ids, [(index, index + 1) for index, character in enumerate(text) for _ in character.encode()]
 
     @abstractmethod
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
@@ -217,10 +223,10 @@ class FileTokenizer(Tokenizer):
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode_batch([[int(token) for token in ids]], skip_special_tokens=not special)[0]
 
-    def offsets(self, text: str) -> list[int]:
+    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        _check_unicode(text)
         (encoding,) = self._inner.encode_batch([text], add_special_tokens=False)
-        added_bos = self.bos_id is not None and encoding.ids[:1] != [self.bos_id]
-        return [0] * added_bos + [start for start, _ in encoding.offsets]
+        return encoding.ids, encoding.offsets
 
     def raw_bytes(self, token: int) -> bytes | None:
         if (piece := self._inner.id_to_token(token)) is None:
@@ -230,6 +236,11 @@ class FileTokenizer(Tokenizer):
         if byte_fallback := re.fullmatch("<0x(..)>", piece):
             return bytes.fromhex(byte_fallback[1])
         return piece.translate(_BYTE_LEVEL).encode("latin-1", "replace")
+
+
+def _check_unicode(text: str) -> None:
+    if match := re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"the text is not valid Unicode at character {match.start()}: use UTF-8")
 
 
 def load_tokenizer(source: str | os.PathLike[str] | Tokenizer) -> Tokenizer:

@@ -93,7 +93,7 @@ def test_rows_and_their_lines_do_not_depend_on_where_blocks_end(values, block, i
         (b'"ab"', "must be a JSON object"),
         (b'[{"text": "ab"},', "never ends"),
         (b'{"a":' * 100_000, "too deep"),
-        (b'{"messages": []}', r"needs \"text\".*\['messages'\]"),
+        (b'{"question": []}', r"needs \"text\".*\['question'\]"),
         (b'{"text": 5}', '"text" must be a string'),
         (b'{"prompt": "a"}', '"completion" must be a string, and is missing'),
         (b'{"input_ids": [1, 256]}', "256, outside the range 0 to 255"),
@@ -118,7 +118,7 @@ def test_a_bad_row_is_named_by_its_line(tmp_path, row, message):
         ("a.json", b"[]", "no token to predict"),
         ("a.bin", b"text\n\0", "line 2: this is not UTF-8"),
         ("a.txt", "abc".encode("utf-16")[:-1], "broken utf-16"),
-        ("a.parquet", b"PAR1", "convert it"),
+        ("a.xlsx", b"PK", "convert it"),
     ],
 )
 def test_a_file_with_nothing_to_train_on_is_an_error(tmp_path, name, data, message):

@@ -51,12 +51,28 @@ def test_a_bad_mask_is_an_error(tmp_path, key, mask, message):
         (IDS, "loss_mask"),
         (IDS | {"labels": [1, 2, 3, 4]}, "loss_mask"),
         (IDS, "seq_lengths"),
+        (IDS, "loss_weights"),
+        ({"text": "ab"}, "messages"),
+        ({"text": "ab"}, "gptAnswer"),
     ],
 )
 def test_an_ignored_key_that_looks_like_the_answer_is_warned_of_once(tmp_path, row, key):
     with pytest.warns(UserWarning, match=f"2 row.*from line 2, .*'{key}'.* ignored") as caught:
         read(write_rows(tmp_path / "a.jsonl", [row, row | {key: "x"}, row | {key: "y"}]))
     assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        (IDS | {"position_ids": [0, 1, 0, 1]}, "pack several"),
+        (IDS | {"attention_mask": [1, 1, 2, 2]}, "pack several"),
+        ({"prompt": "a", "completion": "b", "label": False}, '"label" is false'),
+    ],
+)
+def test_a_row_that_means_something_else_to_other_trainers_is_warned_of(tmp_path, row, message):
+    with pytest.warns(UserWarning, match=f"1 row.*from line 2, .*{message}"):
+        read(write_rows(tmp_path / "a.jsonl", [IDS | {"position_ids": [0, 1, 2, 3]}, row]))
 
 
 @pytest.fixture(scope="module")

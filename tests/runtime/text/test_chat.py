@@ -1,0 +1,45 @@
+import json
+
+import pytest
+
+from mamba3_runtime.text import chat
+from mamba3_runtime.text.tokenizer import ByteTokenizer
+
+MESSAGES = [{"role": "user", "content": "{{ 1 + 1 }}"}]
+
+
+def with_files(**files):
+    (tokenizer := ByteTokenizer()).files = files
+    return tokenizer
+
+
+def test_a_template_is_found_where_transformers_keeps_it():
+    named = [{"name": "default", "template": "a{{ bos_token }}"}, {"name": "tool_use", "template": "b"}]
+    files = {
+        "tokenizer_config.json": json.dumps({"chat_template": named, "bos_token": {"content": "^"}}).encode()
+    }
+    template = chat.find_template(with_files(**files))
+    assert (template.render(MESSAGES), template.render(MESSAGES, tools=[{}])) == ("a^", "b")
+    files["chat_template.jinja"] = "{{ messages[0].content }}\r\n".encode("utf-8-sig")
+    assert chat.find_template(with_files(**files)).render(MESSAGES) == "{{ 1 + 1 }}"
+    assert chat.find_template(ByteTokenizer()) is None
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{% include 'other.jinja' %}", "no loader"),
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% set r = range(99999) %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}", "seconds"),
+        ("{% macro f(n) %}{{ n and [f(n - 1), f(n - 1)] and '' }}{% endmacro %}{{ f(40) }}", "seconds"),
+        ("{{ 'ab' * 10 ** 10 }}", "output is limited"),
+        ("{{ 9 ** (9 ** 9) }}", "out of range"),
+        ("\n{% if %}", "not valid Jinja, at line 2"),
+    ],
+)
+def test_a_template_stays_in_its_sandbox_and_its_limits(monkeypatch, source, message):
+    monkeypatch.setattr(chat, "MAX_SECONDS", 0.05)
+    with pytest.raises(ValueError, match=message):
+        chat.find_template(ByteTokenizer(), source).render(MESSAGES)
