@@ -9,7 +9,7 @@ left_out="full_device or compiles or rounding or test_the_module or test_gradien
 if [ "$tool" = racecheck ]; then # which, told to watch only our kernels, crashes on cuBLAS's 16-bit ones
   left_out+=" or (fused_model or fused_blocks or few_rows) and f16"
 fi
-[ $# -gt 0 ] || set -- tests/plugins/test_{ring,backward,scan,sampling,golden}.py \
+[ $# -gt 0 ] || set -- tests/plugins/{scan/test_{ring,backward,scan,golden}.py,sampling,dense} \
   tests/finetune/{language/test_loss,optim/test_clipping}.py -k "not ($left_out)"
 
 # Torch's caching allocator would hide an overrun inside one of its large blocks. cuda-bindings probes for

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mamba3_runtime import Sampler
 from mamba3_runtime.text.sampling import GREEDY, NON_FINITE, Draw, pick
 from tests.kernels import Bench
-from tests.plugins.test_sampling import picked
+from tests.plugins.sampling.test_pick import picked
 
 # The last id is padding, and the likeliest by far.
 LOGITS = np.log(np.array([0.1, 0.4, 0.2, 0.3, 1e6], np.float32))

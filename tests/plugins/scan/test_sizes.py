@@ -11,8 +11,8 @@ from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import assert_close
+from tests.plugins.scan.test_backward import compare, gradients
 from tests.plugins.shapes import SISO, SMALL, cases
-from tests.plugins.test_backward import compare, gradients
 from tests.support import error
 
 

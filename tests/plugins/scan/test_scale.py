@@ -11,8 +11,8 @@ from mamba3_model.ops.scan import scan
 from mamba3_plugins.scan.loader import load_scan
 from mamba3_plugins.scan.shape import LayerShape
 from tests.kernels import SCAN_BOUND, TORCH_DTYPES, assert_close
+from tests.plugins.scan.test_scan import rows_of
 from tests.plugins.shapes import SISO, cases, each_route
-from tests.plugins.test_scan import rows_of
 from tests.support import error
 
 pytestmark = pytest.mark.gpu

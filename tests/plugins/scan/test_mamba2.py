@@ -8,8 +8,8 @@ from mamba3_plugins.scan import qualify
 from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import Mamba2Shape
 from tests.kernels import SCAN_BOUND, TORCH_DTYPES
+from tests.plugins.scan.test_backward import BOUND
 from tests.plugins.shapes import cases
-from tests.plugins.test_backward import BOUND
 from tests.support import error
 
 NARROW, WIDE = Mamba2Shape(6, 5, 12, groups=2), Mamba2Shape(4, 64, 64, groups=2)
