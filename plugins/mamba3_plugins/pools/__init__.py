@@ -55,7 +55,7 @@ class RingLayout:
 
     def flush(self, rows: int) -> Plan:
         """The launch that adds these many rows' rings to their matrices, as `unpack` requires."""
-        return forward.settle(self.shape, rows)
+        return forward.flush(self.shape, rows)
 
     def pack(self, name: str, value: np.ndarray) -> np.ndarray:
         """One of the declared tensors in its stored form, with empty rings."""

@@ -56,13 +56,13 @@ def kernels(route: Route) -> dict[str, Kernel]:
     shape, layout = route.shape, _layout(route)
     constants = sizes.constants(shape, route.dtype) | layout
     if tiling := route.tiling:
-        walks = {name: forward.scan_kernels(route)[name] for name in ("prepare", "summarise")}
+        scans = {name: forward.scan_kernels(route)[name] for name in ("prepare", "summarise")}
         for name in ("replay_tensor", "summarise_reverse", "reverse_tensor"):
-            walks[name.removesuffix("_tensor")] = tiling.kernel(name, **layout, WGMMA=route.name == "wgmma")
+            scans[name.removesuffix("_tensor")] = tiling.kernel(name, **layout, WGMMA=route.name == "wgmma")
     else:
         tile = _general_tile(shape)
         block = sizes.GENERAL_THREADS, _general_bytes(shape, tile)
-        walks = {
+        scans = {
             name: Kernel.of(f"scan/general/{name}_general", *block, **constants, TILE=tile)
             for name in ("replay", "reverse")
         }
@@ -76,7 +76,7 @@ def kernels(route: Route) -> dict[str, Kernel]:
         ),
         "parameter_grads": (512, 2048),
     }
-    return walks | {
+    return scans | {
         name: Kernel.of(f"scan/gradients/{name}", *block, **constants) for name, block in blocks.items()
     }
 

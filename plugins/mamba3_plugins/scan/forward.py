@@ -52,8 +52,8 @@ def early_step(shape: LayerShape, dtype: str, target: Target, batch: int) -> Pla
 
 
 @functools.cache
-def settle_kernel(shape: LayerShape) -> Kernel:
-    return _ring_kernel("settle", shape, "f32", sizes.GENERAL_THREADS)
+def flush_kernel(shape: LayerShape) -> Kernel:
+    return _ring_kernel("flush", shape, "f32", sizes.GENERAL_THREADS)
 
 
 def _ring_kernel(name: str, shape: LayerShape, dtype: str, threads: int, **constants: int) -> Kernel:
@@ -71,18 +71,18 @@ def scan_kernels(route: Route) -> dict[str, Kernel]:
     """The kernels for more than one token, by name."""
     if (tiling := route.tiling) is None:
         return {"scan_general": general_kernel(route.shape, route.dtype)}
-    walks = {name: tiling.kernel(name, WGMMA=route.name == "wgmma") for name in tensor.FORWARD}
-    return {"prepare": tiling.kernel("prepare"), **walks}
+    scans = {name: tiling.kernel(name, WGMMA=route.name == "wgmma") for name in tensor.FORWARD}
+    return {"prepare": tiling.kernel("prepare"), **scans}
 
 
 def kernels(route: Route) -> list[Kernel]:
     """Every kernel that a plan of this route can hold, whatever its batch and length."""
-    return [step_kernel(route.shape, route.dtype), settle_kernel(route.shape), *scan_kernels(route).values()]
+    return [step_kernel(route.shape, route.dtype), flush_kernel(route.shape), *scan_kernels(route).values()]
 
 
-def settle(shape: LayerShape, batch: int) -> Plan:
+def flush(shape: LayerShape, batch: int) -> Plan:
     """Empties the rows' rings into their S."""
-    return Plan((Launch(settle_kernel(shape), batch * shape.heads, {"batch": batch, "time": 1}),))
+    return Plan((Launch(flush_kernel(shape), batch * shape.heads, {"batch": batch, "time": 1}),))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -114,7 +114,7 @@ def plan(
         return Plan(
             (Launch(step_kernel(shape, route.dtype), pairs, values | {"ahead": ahead}, overlap=True),)
         )
-    launches = [Launch(settle_kernel(shape), pairs, values)] if rings else []
+    launches = [Launch(flush_kernel(shape), pairs, values)] if rings else []
     if tiling is None:
         return Plan((*launches, Launch(by_name["scan_general"], pairs, values)))
 

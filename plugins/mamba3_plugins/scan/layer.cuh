@@ -4,7 +4,7 @@
 //   S_t = alpha_t (S_{t-1} + carry_t U_{t-1}) + gamma_t U_t,   U_t = sum_r v_r (x) k_r,   y_r = S_t q_r + D
 //   v_r.
 //
-// MAMBA2 selects the case lambda = 1, with no norm, turn or gate. There dt is the sum of the dt and A
+// MAMBA2 selects the case lambda = 1, with no norm, rotation or gate. There dt is the sum of the dt and A
 // elements of `proj`, which keeps twice the digits of one, and the place of dt_bias holds A.
 #pragma once
 #include "cuda/common.cuh"
@@ -64,9 +64,11 @@ DEVICE int pair_index(int j, int half) { return MIMO ? j + half * (N / 2) : 2 * 
 
 // What the RMS norm multiplies B or C by, from a lane's share of the sum of squares.
 template <int LANES = 32>
-DEVICE float norm_scale(float squares) { return MAMBA2 ? 1 : inverse_sqrt(lane_sum<LANES>(squares) / N + NORM_EPS); }
+DEVICE float norm_scale(float squares) {
+  return MAMBA2 ? 1 : inverse_sqrt(lane_sum<LANES>(squares) / N + NORM_EPS);
+}
 
-DEVICE void turn(float& u, float& w, float sin, float cos) {
+DEVICE void rotate(float& u, float& w, float sin, float cos) {
   const float turned = u * cos - w * sin;
   w = u * sin + w * cos;
   u = turned;

@@ -19,10 +19,10 @@ class LayerShape:
     heads: int  # H
     head_dim: int  # P
     state_size: int  # N
-    angles: int  # K, the pairs of the state dimension that turn
+    angles: int  # K, the pairs of the state dimension that rotate
     groups: int = 1  # G
     rank: int = 1  # R
-    is_mimo: bool = False  # MIMO turns pairs (j, j + N/2) even at rank 1; SISO turns (2j, 2j + 1)
+    is_mimo: bool = False  # MIMO rotates pairs (j, j + N/2) even at rank 1, and SISO (2j, 2j + 1)
     out_norm: bool = False
     a_activation: str = "heavy_tail"
     a_floor: float = 1e-4

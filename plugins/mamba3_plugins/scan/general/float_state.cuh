@@ -1,4 +1,4 @@
-// One head's S as the float32 kernels hold it, and its ways to and from a pool.
+// One head's S as the float32 kernels hold it, and how it is read from and written to a pool.
 #pragma once
 #include "scan/layer.cuh"
 #include "scan/general/matrix.cuh"

@@ -92,8 +92,8 @@ DEVICE void stage_tokens(Tile& tile, const LayerArgs& a, const T* tokens, int co
     tile.theta[t + 1][j] = theta;
     small_sincos(theta, sin, cos);
     EACH (r, R) {
-      turn(tile.q[t][r][u], tile.q[t][r][w], sin, cos);
-      turn(tile.k[t + 1][r][u], tile.k[t + 1][r][w], sin, cos);
+      rotate(tile.q[t][r][u], tile.q[t][r][w], sin, cos);
+      rotate(tile.k[t + 1][r][u], tile.k[t + 1][r][w], sin, cos);
     }
   }
   sync_block();

@@ -1,4 +1,4 @@
-// What the general route's two backward walks share. Each holds its matrix twice, once transposed, so that
+// What the general route's two backward kernels share. Each holds its matrix twice, once transposed, so that
 // products from either side stay within eight lanes.
 #pragma once
 #include "scan/gradients/output_gate.cuh"
@@ -22,7 +22,7 @@ DEVICE float emit(const auto& a, i64 token, int head, bool is_q, const float (&v
   for (int r = 0; r < R; ++r)
     for (int n = lane_index(); n < N; n += 32) {
       dot = fmaf(value[r][n], gradient[r][n], dot);
-      d_qk_at(a, token, head, is_q, r)[n] = narrow(turned_back(gradient[r], theta, n));
+      d_qk_at(a, token, head, is_q, r)[n] = narrow(rotated_back(gradient[r], theta, n));
     }
   for (int j = lane_index(); j < K; j += 32) {
     const int u = pair_index(j, 0), w = pair_index(j, 1);

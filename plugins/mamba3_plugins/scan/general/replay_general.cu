@@ -1,4 +1,4 @@
-// The general route's forward walk of the backward pass: dz, dy, and dq_r = S^T dy_r.
+// The general route's backward pass begins by running the scan again, for dz, dy, and dq_r = S^T dy_r.
 #include "scan/general/general_backward.cuh"
 
 struct Args : PoolArgs {

@@ -1,4 +1,4 @@
-// The general route's backward walk. With `later` the dS that comes from token t + 1, and
+// The general route's pass backwards in time. With `later` the dS that comes from token t + 1, and
 // `now` = later + sum_r dy_r (x) q_r,  dU = carry_{t+1} later + gamma_t now,  dv_r = dU k_r,  dk_r = dU^T
 // v_r.
 #include "scan/general/general_backward.cuh"

@@ -8,7 +8,7 @@
 //
 // The running sums, decay and theta, need no state for each token. With cross(a, b) = a_u b_w - a_w b_u over
 // a pair, a token adds  q . dq - k . dk  to the gradient of every log(alpha) up to its own, and
-// cross(q, dq) + cross(k, dk)  to that of every turn. Summed over a long row, 16-bit rounding would swamp
+// cross(q, dq) + cross(k, dk)  to that of every rotation. Summed over a long row, 16-bit rounding would swamp
 // these, so the tensor-core route restarts the sums at each chunk's border, from S and dS there.
 #pragma once
 #include "scan/layer.cuh"
@@ -40,7 +40,8 @@ DEVICE int pair_at_place(int place) {
   return place / (4 * STORED_RUN) * 4 * STORED_RUN + place % STORED_RUN * 4 + place / STORED_RUN % 4;
 }
 
-// `d_qk` is (tokens, R, H, SLICES, D_QK_SLICE): N_LANES of dk and then of dq, rotated back. This gives a head's first slice.
+// `d_qk` is (tokens, R, H, SLICES, D_QK_SLICE): N_LANES of dk and then of dq, rotated back. This gives a
+// head's first slice.
 constexpr int D_QK_ROW = H * SLICES * D_QK_SLICE;
 DEVICE T* d_qk_at(const auto& a, i64 token, int head, int is_q, int r) {
   return a.d_qk + (token * R + r) * D_QK_ROW + head * SLICES * D_QK_SLICE + is_q * N_LANES;
@@ -53,13 +54,13 @@ DEVICE int column_at(int place) {
   return pair < N / 2 ? pair_index(pair, place % 2) : N;
 }
 
-// Element n of `vector`, turned back by the angles `theta`.
-DEVICE float turned_back(const float* vector, const float* theta, int n) {
+// Element n of `vector`, rotated back by the angles `theta`.
+DEVICE float rotated_back(const float* vector, const float* theta, int n) {
   const int half = MIMO ? n >= N / 2 : n % 2, j = MIMO ? n - half * (N / 2) : n / 2;
   if (j >= K) return vector[n];
   float u = vector[pair_index(j, 0)], w = vector[pair_index(j, 1)], sin, cos;
   small_sincos(theta[j], sin, cos);
-  turn(u, w, -sin, cos);
+  rotate(u, w, -sin, cos);
   return half ? w : u;
 }
 
@@ -81,7 +82,9 @@ DEVICE Scalars& d_scalars_at(const auto& a, i64 token, int head) {
 struct Border {
   float cross[K_LANES], dot;
 };
-DEVICE Border* borders_at(const auto& a, i64 span, int head) { return a.borders + (span * H + head) * BORDERS; }
+DEVICE Border* borders_at(const auto& a, i64 span, int head) {
+  return a.borders + (span * H + head) * BORDERS;
+}
 
 // `ends` is (batch, H) of these, or null in a stateless call.
 struct Ends {

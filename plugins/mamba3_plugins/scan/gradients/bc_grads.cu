@@ -19,8 +19,8 @@ struct alignas((OWN & -OWN) * sizeof(T) < 16 ? (OWN & -OWN) * sizeof(T) : 16) Ru
 #endif
 };
 
-// Writes the sums over the block's warps to to[h * stride + column], for h < count. Turns alternate, so that
-// each needs one barrier.
+// Writes the sums over the block's warps to to[h * stride + column], for h < count. Calls alternate between
+// two buffers, so that each needs one barrier.
 DEVICE void write_sums(float* to, int stride, int count, const float (&own)[NORM_HEADS][OWN], int turn) {
   auto& sums = shared<float[2][WARPS][NORM_HEADS * PLACES]>()[turn % 2];
   EACH (h, NORM_HEADS)
@@ -50,9 +50,9 @@ KERNEL(THREADS, OWN <= 4 ? 4 : 1) ENTRY(const Args a) {
     const T* from = d_qk_at(a, first, group * HEADS + turn * NORM_HEADS, is_q, r) + lane_index() * OWN;
     EACH (h, NORM_HEADS * SLICES)
       EACH (t, TOKENS) {
-        const bool wanted = real[t] && inside && (HEADS % NORM_HEADS == 0 || turn * NORM_HEADS + h / SLICES < HEADS);
-        runs[h][t] =
-            wanted ? *reinterpret_cast<const Run*>(from + t * R * D_QK_ROW + h * D_QK_SLICE) : Run{};
+        const bool wanted =
+            real[t] && inside && (HEADS % NORM_HEADS == 0 || turn * NORM_HEADS + h / SLICES < HEADS);
+        runs[h][t] = wanted ? *reinterpret_cast<const Run*>(from + t * R * D_QK_ROW + h * D_QK_SLICE) : Run{};
       }
   };
   fetch(0);

@@ -72,15 +72,15 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
   // What all tokens after the span add to the running sums.
   const Ends* ends = a.ends ? &ends_at(a, index, head) : nullptr;
   const Border* border = end < row.length ? borders_at(a, span + 1, head) : nullptr;
-  float d_decay = ends && !border ? ends->last.dot : 0, d_turn[OWN_ANGLES] = {}, d_bias = 0;
+  float d_decay = ends && !border ? ends->last.dot : 0, d_angle[OWN_ANGLES] = {}, d_bias = 0;
   if (border)
     EACH (w, BORDERS) d_decay += border[w].dot;
   EACH (i, OWN_ANGLES) {
     const int j = 32 * i + lane;
     if (j >= K) continue;
-    if (ends) d_turn[i] = ends->d_last_theta[j] + (border ? ends->last.cross[j] : 0);
+    if (ends) d_angle[i] = ends->d_last_theta[j] + (border ? ends->last.cross[j] : 0);
     if (border)
-      EACH (w, BORDERS) d_turn[i] -= border[w].cross[j];
+      EACH (w, BORDERS) d_angle[i] -= border[w].cross[j];
   }
 
   const float dt_bias = a.params[DT_BIAS + head];
@@ -115,9 +115,9 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
       const float dt = softplus(widen(raw.dt) + dt_bias);
 #pragma unroll
       for (int t = GROUP - 1; t >= 0; --t) {
-        d_turn[i] += own[t];
-        d_omega[warp_index()][t][lane] = shuffle(dt, t) * d_turn[i];
-        omega[t] *= d_turn[i];
+        d_angle[i] += own[t];
+        d_omega[warp_index()][t][lane] = shuffle(dt, t) * d_angle[i];
+        omega[t] *= d_angle[i];
       }
       const float d_dt = scatter_sum<GROUP, 1>(omega);
       d.dt += d_dt + shuffle_xor(d_dt, GROUP);
@@ -139,5 +139,5 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
   if (writes && lane == 0) a.span_sums[job] = d_bias;
   EACH (i, OWN_ANGLES)
     if (writes && ends && begin == 0 && 32 * i + lane < K)
-      a.d_first_angle[(index * H + head) * K + 32 * i + lane] = d_turn[i];
+      a.d_first_angle[(index * H + head) * K + 32 * i + lane] = d_angle[i];
 }

@@ -44,7 +44,8 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
         sum = fmaf(d_ssm[p * N + n], a.first_k[at_k + r * H * N + n], sum);
       sum = lane_sum<4>(sum);
       dx = fmaf(sum, mimo(a, MIMO_X, head, r, p), dx);
-      if (MIMO && writes) row_sums_at(a, index * a.segments, 0)[MIMO_X + (head * R + r) * P + p] += carry * sum * x[p];
+      if (MIMO && writes)
+        row_sums_at(a, index * a.segments, 0)[MIMO_X + (head * R + r) * P + p] += carry * sum * x[p];
     }
     if (writes) a.d_first_v[at * P + p] = carry * dx, d_carry = fmaf(dx, x[p], d_carry);
   }
@@ -63,7 +64,7 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
   for (int i = thread; i < R * N_LANES; i += THREADS) {
     const int r = i / N_LANES, column = column_at(i % N_LANES);
     T& dk = d_qk_at(a, last, head, false, r)[i % N_LANES];
-    if (column < N) dk = narrow(widen(dk) + turned_back(d_k + r * H * N, row.angle, column));
+    if (column < N) dk = narrow(widen(dk) + rotated_back(d_k + r * H * N, row.angle, column));
   }
   for (int p = thread; p < P; p += THREADS) {
     T& dx = a.d_proj[last * WIDTH + AT_X + head * P + p];

@@ -13,11 +13,11 @@ struct alignas(16) Token {
 constexpr int TOKEN_PIECES = sizeof(Token) / 16;
 
 struct Ring {
-  u32 steps;  // settling rounds it up to the next multiple of RING
+  u32 steps;  // flushing rounds it up to the next multiple of RING
   int count;
   float log_decay, weight[29];
 
-  // There follow, for MIMO, a copy of mimo_x, so that settling needs no weights, and then the tokens.
+  // There follow, for MIMO, a copy of mimo_x, so that flushing needs no weights, and then the tokens.
   DEVICE float* mimo_x() { return reinterpret_cast<float*>(this + 1); }
   DEVICE Words<4>* pieces(int token) {
     return reinterpret_cast<Words<4>*>(mimo_x() + MIMO * R * P_PADDED) + token * TOKEN_PIECES;

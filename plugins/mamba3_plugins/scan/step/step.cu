@@ -31,10 +31,10 @@ DEVICE int element(int i, int half) {
 
 // One warp: the new token's k and q of rank r. It loads all that it needs before it uses any.
 DEVICE void stage_rank(Shared& s, const Args& a, const Row& row, const T* token, int head, int r) {
-  constexpr int TURNING = K ? CEIL_DIV(K, 32) : 1;
+  constexpr int ROTATING = K ? CEIL_DIV(K, 32) : 1;
   const float dt_raw = widen(token[AT_DT + head]) + a.params[DT_BIAS + head];
-  float omega[TURNING], theta[TURNING], x[2][OWN_PAIRS][2], bias[2][OWN_PAIRS][2], squares[2] = {};
-  EACH (i, TURNING) {
+  float omega[ROTATING], theta[ROTATING], x[2][OWN_PAIRS][2], bias[2][OWN_PAIRS][2], squares[2] = {};
+  EACH (i, ROTATING) {
     const int j = 32 * i + lane_index();
     omega[i] = j < K ? widen(token[AT_ANGLES + j]) : 0, theta[i] = j < K ? row.angle[j] : 0;
   }
@@ -52,15 +52,15 @@ DEVICE void stage_rank(Shared& s, const Args& a, const Row& row, const T* token,
   EACH (i, OWN_PAIRS) {
     const int j = 32 * i + lane_index();
     float sin = 0, cos = 1;
-    if (i < TURNING && j < K) {
-      const float angle = wrap(fmaf(PI * tanhf(omega[i % TURNING]), dt, theta[i % TURNING]));
+    if (i < ROTATING && j < K) {
+      const float angle = wrap(fmaf(PI * tanhf(omega[i % ROTATING]), dt, theta[i % ROTATING]));
       small_sincos(angle, sin, cos);
       if (r == 0) s.theta[j] = angle;
     }
     EACH (c, 2) {
       float (&pair)[2] = x[c][i];
       EACH (half, 2) pair[half] = fmaf(pair[half], scale[c], bias[c][i][half]);
-      if (i < TURNING) turn(pair[0], pair[1], sin, cos);
+      if (i < ROTATING) rotate(pair[0], pair[1], sin, cos);
       EACH (half, 2)
         if (element(i, half) >= 0) to[c][element(i, half)] = pair[half];
     }

@@ -51,7 +51,7 @@ class Tiling:
         return ceil_div(self.shape.state_size, 64)
 
     @property
-    def turning(self) -> int:
+    def rotating(self) -> int:
         """The panels that hold angles."""
         return ceil_div(self.shape.angles or 1, 32)
 
@@ -61,7 +61,7 @@ class Tiling:
 
     @property
     def k_lanes(self) -> int:
-        return self.turning * self.tile_n // 2
+        return self.rotating * self.tile_n // 2
 
     @property
     def d_qk_slice(self) -> int:
@@ -91,12 +91,12 @@ class Tiling:
 
         exact, p, n = self.parts == 3, self.tile_p, self.tile_n
         keys, values, state = self.panels * panel(64, n), panel(64, p), self.panels * panel(p, n)
-        chunk = keys + _whole_kb(68 * (8 if exact else 4) + 512 * self.turning)
+        chunk = keys + _whole_kb(68 * (8 if exact else 4) + 512 * self.rotating)
         if name.startswith("summarise"):
             return chunk + values
         if name == "reverse_tensor":
             mixed = panel(64, 64) if p < 64 else 0
-            return chunk + keys + 2 * values + mixed + (1 if exact else 2) * state + self.turning * 128 * n
+            return chunk + keys + 2 * values + mixed + (1 if exact else 2) * state + self.rotating * 128 * n
         return (
             chunk
             + 1024 * self.shape.out_norm

@@ -19,8 +19,8 @@ using Values = Panel<64, TILE_P>;
 // What the slices of a head have in common. The block's first group of warps writes it.
 struct Chunk {
   Keys k;
-  Exponent columns[64];             // each row's `source` or, backwards in time, its `decay`
-  float warp_turn[4][TURNING][32];  // sums over each warp's tokens
+  Exponent columns[64];               // each row's `source` or, backwards in time, its `decay`
+  float warp_angle[4][ROTATING][32];  // sums over each warp's tokens
   Exponent warp_decay[4];
 };
 DEVICE bool writes_chunk() { return THREADS == 128 || warp_index() < 4; }
@@ -88,9 +88,10 @@ struct Stager {
 
   ValuePairs x;
   Prepared normed[KeyLanes::ROWS];
-  float angle[TOKENS][TURNING];  // omega when fetched, then the turn since the lane's first token, then theta
-  float earlier_turn;            // by the warp's tokens before the lane's
-  RawGates raw;                  // lane t has token t, up to the one after the warp's last
+  float angle[TOKENS]
+             [ROTATING];  // omega when fetched, then the angle since the lane's first token, then theta
+  float earlier_angle;    // by the warp's tokens before the lane's
+  RawGates raw;           // lane t has token t, up to the one after the warp's last
   Gates gates;
   Exponent decay, source;
 
@@ -128,7 +129,7 @@ struct Stager {
       if (KEYS)
         EACH (r, R) normed[t * R + r] = real ? pairs[(t * G * R + r) * PAIRS] : Prepared{};
       if (ANGLES)
-        EACH (i, TURNING) angle[t][i] = real ? omega[(t * TURNING + i) * PAIRS] : 0;
+        EACH (i, ROTATING) angle[t][i] = real ? omega[(t * ROTATING + i) * PAIRS] : 0;
     });
   }
 
@@ -150,38 +151,38 @@ struct Stager {
     if (lane == WARP_TOKENS - 1 && writes_chunk()) chunk.warp_decay[group_warp()] = decay;
     EACH (t, TOKENS) {
       const float dt = shuffle(gates.dt, KeyLanes::token() + t);
-      EACH (i, TURNING) angle[t][i] = fmaf(angle[t][i], dt, t ? angle[t - 1][i] : 0);
+      EACH (i, ROTATING) angle[t][i] = fmaf(angle[t][i], dt, t ? angle[t - 1][i] : 0);
     }
-    earlier_turn = 0;
+    earlier_angle = 0;
     EACH (i, 32 / PAIRS - 1) {
       const float turn = shuffle(angle[TOKENS - 1][0], i * PAIRS + KeyLanes::pair());
-      if (i < lane / PAIRS) earlier_turn += turn;
+      if (i < lane / PAIRS) earlier_angle += turn;
     }
     if (!writes_chunk()) return;
-    EACH (i, TURNING)
-      chunk.warp_turn[group_warp()][i][lane] =
-          PAIRS < 32 ? earlier_turn + angle[TOKENS - 1][i] : angle[TOKENS - 1][i];
+    EACH (i, ROTATING)
+      chunk.warp_angle[group_warp()][i][lane] =
+          PAIRS < 32 ? earlier_angle + angle[TOKENS - 1][i] : angle[TOKENS - 1][i];
   }
 
   // Writes the chunk's weights, moves `theta` from its start to its end, and returns its whole decay.
   template <Others OTHERS>
-  DEVICE Exponent advance(Chunk& chunk, float (&theta)[TURNING]) {
+  DEVICE Exponent advance(Chunk& chunk, float (&theta)[ROTATING]) {
     const int lane = lane_index();
     Exponent total = {};
-    float start[TURNING] = {};
+    float start[ROTATING] = {};
     EACH (w, 4) {
       if (w == group_warp()) decay = decay + total;
       total = total + chunk.warp_decay[w];
-      EACH (i, TURNING) {
-        if (w == group_warp()) start[i] = PAIRS < 32 ? theta[i] + earlier_turn : theta[i];
-        theta[i] = wrap(theta[i] + chunk.warp_turn[w][i][32 - PAIRS + KeyLanes::pair()]);
+      EACH (i, ROTATING) {
+        if (w == group_warp()) start[i] = PAIRS < 32 ? theta[i] + earlier_angle : theta[i];
+        theta[i] = wrap(theta[i] + chunk.warp_angle[w][i][32 - PAIRS + KeyLanes::pair()]);
       }
     }
     source = source + -decay;
     if (lane < WARP_TOKENS && writes_chunk())
       EACH (r, R) chunk.columns[group_warp() * 16 + lane * R + r] = OTHERS == EARLIER ? source : decay;
     EACH (t, TOKENS)
-      EACH (i, TURNING) angle[t][i] += start[i];
+      EACH (i, ROTATING) angle[t][i] += start[i];
     return total;
   }
 
@@ -190,19 +191,19 @@ struct Stager {
 
   // Adds the biases and rotates. Calls store(panel, first row, four pairs) for k's panels, and then q's.
   DEVICE void stage_keys(auto store) {
-    float sin[TURNING], cos[TURNING];
+    float sin[ROTATING], cos[ROTATING];
     EACH (quad, KeyLanes::ROWS / 4) {
       Pair pairs[2 * PANELS][4];
       EACH (e, 4) {
         const int at = 4 * quad + e, t = at / R, r = at % R;
         if (r == 0)
-          EACH (i, TURNING) sin_and_cos(angle[t][i], sin[i], cos[i]);
+          EACH (i, ROTATING) sin_and_cos(angle[t][i], sin[i], cos[i]);
         EACH (i, 2 * PANELS) {
           const int panel = i % PANELS;
           pairs[i][e] = add_pairs(normed[at][i], bias[r][i]);
-          if (K > 0 && panel < TURNING) {
+          if (K > 0 && panel < ROTATING) {
             float u = low(pairs[i][e]), w = high(pairs[i][e]);
-            turn(u, w, sin[panel % TURNING], cos[panel % TURNING]);
+            rotate(u, w, sin[panel % ROTATING], cos[panel % ROTATING]);
             pairs[i][e] = pair_of(u, w);
           }
         }

@@ -186,15 +186,15 @@ DEVICE Left<COLUMNS> rounded(const Result<COLUMNS>& result) {
 
 // Keeps the compiler from moving ordinary code's use of a result past the start or the end of a product.
 template <int COLUMNS>
-DEVICE void settle(Result<COLUMNS>& result) {
+DEVICE void pin(Result<COLUMNS>& result) {
 #if WGMMA
   EACH (j, COLUMNS / 8)
     EACH (e, 4) pin(result.at[j][e]);
 #endif
 }
 template <int COLUMNS, int COUNT>
-DEVICE void settle(Result<COLUMNS> (&results)[COUNT]) {
-  EACH (i, COUNT) settle(results[i]);
+DEVICE void pin(Result<COLUMNS> (&results)[COUNT]) {
+  EACH (i, COUNT) pin(results[i]);
 }
 
 // Waits for every product under way; name their results.
@@ -202,7 +202,7 @@ DEVICE void finish(auto&... results) {
 #if WGMMA
   wgmma_wait();
 #endif
-  (settle(results), ...);
+  (pin(results), ...);
 }
 
 enum Form { PLAIN, TRANSPOSED };

@@ -27,6 +27,6 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
   if (!real) return;
   prepared_at(a, token, group)[r * KeyLanes::PAIRS] = pairs;
   if (group == 0 && r == 0)
-    EACH (i, TURNING)
+    EACH (i, ROTATING)
       omega_at(a, token)[32 * i] = key_pair(i) < K ? PI * tanhf(widen(from[AT_ANGLES + key_pair(i)])) : 0;
 }

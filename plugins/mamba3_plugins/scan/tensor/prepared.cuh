@@ -10,7 +10,7 @@
 static_assert(P % 2 == 0 && N % 2 == 0 && 4 % R == 0);
 using KeyLanes = Lanes<TILE_N>;
 using ValueLanes = Lanes<TILE_P>;
-constexpr int TURNING = K ? CEIL_DIV(K, 32) : 1;  // panels that may hold a pair that turns
+constexpr int ROTATING = K ? CEIL_DIV(K, 32) : 1;  // panels that may hold a pair that rotates
 
 constexpr bool ALL_SLICES = THREADS == 128 * SLICES;
 DEVICE int slice_index() { return SLICES == 1 ? 0 : ALL_SLICES ? warp_index() / 4 : block_index() % SLICES; }
@@ -31,15 +31,16 @@ DEVICE Floats<2> load_pair(const float* vector, int pair) {
 
 struct TensorArgs : PoolArgs {
   Pair* prepared;  // (tokens, G, R, TILE_N / 2) of Prepared
-  float* omega;    // (tokens, TURNING, TILE_N / 2): radians per unit of dt, zero from pair K on
+  float* omega;    // (tokens, ROTATING, TILE_N / 2): radians per unit of dt, zero from pair K on
 };
 
 // A lane's pair of the normed B in each panel, and then of the normed C.
 using Prepared = Vector<Pair, 2 * PANELS>;
 DEVICE Prepared* prepared_at(const TensorArgs& a, i64 token, int group) {
-  return reinterpret_cast<Prepared*>(a.prepared) + (token * G + group) * R * KeyLanes::PAIRS + KeyLanes::pair();
+  return reinterpret_cast<Prepared*>(a.prepared) + (token * G + group) * R * KeyLanes::PAIRS +
+         KeyLanes::pair();
 }
 
 DEVICE float* omega_at(const TensorArgs& a, i64 token) {
-  return a.omega + token * TURNING * KeyLanes::PAIRS + KeyLanes::pair();
+  return a.omega + token * ROTATING * KeyLanes::PAIRS + KeyLanes::pair();
 }

@@ -1,7 +1,7 @@
 // The tensor-core backward pass begins by running the scan again, for dz, dy, and the state at each chunk's
 // start. One block for each (row, segment, head).
 #include "scan/tensor/tensor_backward.cuh"
-#include "scan/tensor/walk.cuh"
+#include "scan/tensor/chunk_scan.cuh"
 
 struct Args : BackwardArgs {
   const T* d_out;
@@ -19,7 +19,7 @@ struct Replay {
 
   DEVICE void start(int begin, const State& state) {
     if (thread_index() < KeyLanes::PAIRS)
-      EACH (i, TURNING) theta_at(a, segment, row, begin)[32 * i] = state.theta[i];
+      EACH (i, ROTATING) theta_at(a, segment, row, begin)[32 * i] = state.theta[i];
   }
 
   DEVICE void fetch(i64 first, int count) {
@@ -66,6 +66,6 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   const Row row = find_row(a, segment.row, segment.head);
   Replay replay{a, segment, row, {}};
   replay.parameters.load(a, segment.head);
-  walk(a, segment, row, replay);
+  scan_chunks(a, segment, row, replay);
   replay.sums.store(a, job_index() / H, segment.head);
 }

@@ -26,7 +26,7 @@ struct Shared {
 #else
   DEVICE auto& mixed() { return v; }
 #endif
-  Plane<64, TILE_N> theta[TURNING];  // a float32 in each word
+  Plane<64, TILE_N> theta[ROTATING];  // a float32 in each word
   Chunk chunk;
 
   DEVICE StatePanels& d_ssm() { return states[0]; }
@@ -34,7 +34,7 @@ struct Shared {
 };
 
 constexpr int TILES = TILE_N / 8;  // of four pairs, in a panel
-DEVICE bool turns(int panel, int j) { return 32 * panel + 4 * j < K; }
+DEVICE bool rotates(int panel, int j) { return 32 * panel + 4 * j < K; }
 
 // The work on one chunk. This thread's rows are result_row(0) and result_row(1).
 struct Reverse {
@@ -46,7 +46,7 @@ struct Reverse {
   const int count;
   const Exponent total;  // decay
 
-  float d_decay[2], d_weight[2], d_gamma[2], d_theta[TURNING][2][TILES < R ? R : TILES];
+  float d_decay[2], d_weight[2], d_gamma[2], d_theta[ROTATING][2][TILES < R ? R : TILES];
 
   DEVICE int token(int i) const { return result_row(i) / R; }
   DEVICE int own_head() const { return head * SLICES + slice_index(); }
@@ -93,7 +93,7 @@ struct Reverse {
           if (place.own_token) d_gamma[i] += both;
           if (place.diagonal) to[0] += skip, sums.skip += dot;
         });
-    settle(dv);
+    pin(dv);
     multiply<PLAIN, LATER>(dv, weighed[0], s.dy, true);
     finish(dv);
     if (PARTS > 1) v.load(s.v), v.scale_rows(at_end);  // too many registers to have kept
@@ -125,7 +125,7 @@ struct Reverse {
   template <bool IS_Q>
   DEVICE void emit(const Result<TILE_N>& gradient, const Left<TILE_N>& values, int panel) {
     Fragment<TILE_N> theta;
-    if (panel < TURNING) theta.load(s.theta[panel % TURNING]);
+    if (panel < ROTATING) theta.load(s.theta[panel % ROTATING]);
     EACH (i, 2) {
       Vector<Pair, STORED_RUN> runs[TILES / STORED_RUN];
       float dot[2] = {};
@@ -133,11 +133,11 @@ struct Reverse {
         const float u = low(values.pair(j, i)), w = high(values.pair(j, i));
         float du = gradient.at[j][2 * i], dw = gradient.at[j][2 * i + 1];
         dot[0] = fmaf(u, du, dot[0]), dot[1] = fmaf(w, dw, dot[1]);
-        if (turns(panel, j)) {
-          float sin, cos, &sum = d_theta[panel % TURNING][i][j];
+        if (rotates(panel, j)) {
+          float sin, cos, &sum = d_theta[panel % ROTATING][i][j];
           sum = IS_Q ? fmaf(u, dw, fmaf(-w, du, sum)) : cross(u, w, du, dw);
           sin_and_cos(as_float(theta.word(j, i)), sin, cos);
-          turn(du, dw, -sin, cos);
+          rotate(du, dw, -sin, cos);
         }
         runs[j / STORED_RUN][j % STORED_RUN] = pair_of(du, dw);
       }
@@ -151,7 +151,7 @@ struct Reverse {
   }
 
   // dQ or dK = rows * states + mixed * others, a panel at a time, since dS leaves no registers for more.
-  // Panels that turn come last for dK and first for dQ, so that d_theta is held briefly.
+  // Panels that rotate come last for dK and first for dQ, so that d_theta is held briefly.
   template <bool IS_Q>
   DEVICE void queries_or_keys(Left<TILE_P>& rows, Left<64>& mixed) {
     EACH (i, PANELS) {
@@ -163,7 +163,7 @@ struct Reverse {
       values.load((IS_Q ? s.q : s.chunk.k)[panel]);
       finish(gradient);
       emit<IS_Q>(gradient, values, panel);
-      if (IS_Q && panel < TURNING) write_theta(panel % TURNING);
+      if (IS_Q && panel < ROTATING) write_theta(panel % ROTATING);
     }
   }
 
@@ -173,7 +173,7 @@ struct Reverse {
     EACH (i, 2) {
       float* to = d_theta_at(a, first + token(i), own_head()) + 32 * panel;
       EACH (run, CEIL_DIV(TILES, RUN)) {
-        if (!turns(panel, run * RUN)) continue;
+        if (!rotates(panel, run * RUN)) continue;
         const float* own = d_theta[panel][i] + run * RUN;
         if constexpr (R == 1) {
           Floats<RUN> stored;
@@ -210,9 +210,9 @@ struct Reverse {
           const float u = low(ssm.pair(j, i)), w = high(ssm.pair(j, i));
           const float du = d_ssm[panel].at[j][2 * i], dw = d_ssm[panel].at[j][2 * i + 1];
           dot[0] = fmaf(u, du, dot[0]), dot[1] = fmaf(w, dw, dot[1]);
-          if (turns(panel, j)) crosses[j] = fmaf(u, dw, fmaf(-w, du, crosses[j]));
+          if (rotates(panel, j)) crosses[j] = fmaf(u, dw, fmaf(-w, du, crosses[j]));
         }
-      if (panel >= TURNING) continue;
+      if (panel >= ROTATING) continue;
       const float cross = strided_sum<KeyLanes::PAIRS>(scatter_sum<TILES, 4>(crosses));
       if (lane_index() < KeyLanes::PAIRS) border.cross[key_pair(panel)] = cross;
     }
@@ -234,10 +234,10 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   const float skip = a.params[SKIP + head];
   ValueGradients sums = {};
   Stager stager(a, row, head);
-  float theta[TURNING];
+  float theta[ROTATING];
 
   const auto fetch_theta = [&](int begin) {
-    EACH (i, TURNING) theta[i] = begin < row.length ? theta_at(a, segment, row, begin)[32 * i] : 0;
+    EACH (i, ROTATING) theta[i] = begin < row.length ? theta_at(a, segment, row, begin)[32 * i] : 0;
   };
   const int nowhere = row.length;  // a chunk from which nothing is fetched
   int begin = segment.begin < row.length ? (smaller(segment.end, row.length) - 1) / CHUNK * CHUNK : nowhere;
@@ -251,7 +251,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
     const Exponent total = stager.advance<LATER>(s.chunk, theta);
     stager.stage_keys_and_queries(s.chunk, s.q);
     stager.stage_values(s.v);
-    EACH (i, TURNING)
+    EACH (i, ROTATING)
       EACH (quad, KeyLanes::ROWS / 4) {
         u32 angles[4];
         EACH (e, 4) angles[e] = as_bits(stager.angle[(4 * quad + e) / R][i]);

@@ -1,5 +1,5 @@
 // The tensor-core forward scan: one block for each (row, segment, head).
-#include "scan/tensor/walk.cuh"
+#include "scan/tensor/chunk_scan.cuh"
 
 struct Args : SegmentArgs {
   T* out;  // (tokens, H, P)
@@ -54,5 +54,5 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   const Row row = find_row(a, segment.row, segment.head);
   fill_padding(a.out, row, segment.head, segment.begin, smaller(segment.end, row.span));
   Output output(a, segment.head);
-  walk(a, segment, row, output);
+  scan_chunks(a, segment, row, output);
 }

@@ -16,8 +16,8 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   if (segment.begin >= row.length) return;
 
   StateMatrix d_ssm = {};
-  float theta[TURNING];
-  EACH (i, TURNING) theta[i] = theta_at(a, segment, row, segment.begin)[32 * i];
+  float theta[ROTATING];
+  EACH (i, ROTATING) theta[i] = theta_at(a, segment, row, segment.begin)[32 * i];
   Exponent before = {};
   Stager stager(a, row, segment.head);
   stager.fetch(segment.begin);

@@ -49,7 +49,7 @@ DEVICE void accumulate(StateMatrix& matrix, float alpha, Left<64>& left, const V
     return;
   }
   EACH (i, PANELS) matrix[i].scale_rows(alpha, alpha);
-  settle(matrix);
+  pin(matrix);
   EACH (i, PANELS) multiply<PLAIN>(matrix[i], left, keys[i], true);
 }
 
@@ -85,7 +85,7 @@ struct Summary {
 // Between chunks `ssm` already holds the next token's share of the last one: S_t + carry_{t+1} U_t.
 struct State {
   StateMatrix ssm;
-  float theta[TURNING];  // of key_pair()
+  float theta[ROTATING];  // of key_pair()
 
   // Into a state of zeros.
   DEVICE void load(const LayerArgs& a, const Row& row, int head) {
@@ -105,7 +105,7 @@ struct State {
         const Floats<2> k = load_pair(row.k + r * H * N, pair);
         u = fmaf(v, k[0], u), w = fmaf(v, k[1], w);
       });
-    EACH (i, TURNING) theta[i] = key_pair(i) < K ? row.angle[key_pair(i)] : 0;
+    EACH (i, ROTATING) theta[i] = key_pair(i) < K ? row.angle[key_pair(i)] : 0;
   }
 
   // After the row's last chunk, which is still staged. The block must hold every slice.
@@ -129,29 +129,29 @@ struct State {
       if (has_pair(key_pair(i)))
         EACH (half, 2) row.k[r * H * N + pair_index(key_pair(i), half)] = half ? high(k) : low(k);
     }
-    EACH (i, TURNING)
+    EACH (i, ROTATING)
       if (r == 0 && key_pair(i) < K) row.angle[key_pair(i)] = theta[i];
   }
 
   DEVICE void summarise(Summary& summary, float decay) const {
     summary.write(ssm, decay);
     if (group_warp() == 0)
-      EACH (i, TURNING) summary.theta[i][lane_index()] = theta[i];
+      EACH (i, ROTATING) summary.theta[i][lane_index()] = theta[i];
   }
 
   // Takes the state past a summarised run. The run began at angle zero, so it is rotated into place.
   DEVICE void follow(const Summary& summary) {
-    float sin[TURNING], cos[TURNING];
-    EACH (i, TURNING) {
+    float sin[ROTATING], cos[ROTATING];
+    EACH (i, ROTATING) {
       sin_and_cos(theta[i], sin[i], cos[i]);
       theta[i] = wrap(theta[i] + summary.theta[i][lane_index()]);
     }
     summary.apply(ssm, [&](Floats<4>& added, int panel, int j) {
       if (32 * panel + 4 * j >= K) return;
-      const float own_sin = shuffle(sin[panel % TURNING], result_pair(j)),
-                  own_cos = shuffle(cos[panel % TURNING], result_pair(j));
-      turn(added[0], added[1], own_sin, own_cos);
-      turn(added[2], added[3], own_sin, own_cos);
+      const float own_sin = shuffle(sin[panel % ROTATING], result_pair(j)),
+                  own_cos = shuffle(cos[panel % ROTATING], result_pair(j));
+      rotate(added[0], added[1], own_sin, own_cos);
+      rotate(added[2], added[3], own_sin, own_cos);
     });
   }
 

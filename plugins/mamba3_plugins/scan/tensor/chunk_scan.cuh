@@ -91,7 +91,7 @@ DEVICE void weigh_scores(Left<64> (&left)[1], const Result<64>& scores, const Ex
 
 // Over the tokens of one segment. For each chunk the visitor gets start(), then fetch() for loads of its own,
 // and then finish(), with y in shared memory and a function to call once it has done one token.
-DEVICE void walk(const SegmentArgs& a, const Segment& segment, const Row& row, auto& visitor) {
+DEVICE void scan_chunks(const SegmentArgs& a, const Segment& segment, const Row& row, auto& visitor) {
   if (segment.begin >= row.length) return;
   Shared& s = shared<Shared>();
   Chunk& chunk = s.chunk;
@@ -134,7 +134,7 @@ DEVICE void walk(const SegmentArgs& a, const Segment& segment, const Row& row, a
     finish(scores, y);
 
     y.scale_rows(power(row_decay[0]), power(row_decay[1]));
-    settle(y);
+    pin(y);
     state.absorb(values, chunk, slice.v, decay);
     if (PARTS > 1) finish(state.ssm);
     weigh_scores(weights, scores, row_decay, gamma, chunk, skip);
