@@ -87,7 +87,8 @@ def _check_outputs(module: nn.Module, bundle: Bundle) -> None:
     if bundle.manifest.kind == LANGUAGE_MODEL and isinstance(module, Mamba3LM):
         run = LanguageModel(module, None).run
     else:
-        arguments = _export_arguments(module, bundle) | {"dtype": "f32"}  # the weights are rounded already
+        arguments = _export_arguments(module, bundle)
+        arguments["dtype"] = "f32"  # the weights are rounded already
         run = AnalyzedModule(analyze(module, **arguments)).run
     arrays, notes = bundle.tensors(EXPECTED)
     recorded = {name: torch.tensor(x) for name, x in arrays.items()}

@@ -109,7 +109,7 @@ def save_adapter(module: nn.Module, folder: str | os.PathLike[str], *, base: str
     first = next(iter(layers.values()))
     endings = {name.rpartition(".")[2] for name in layers}
     same_ending = {name for name, _ in module.named_modules() if name.rpartition(".")[2] in endings}
-    config = {
+    config: dict[str, object] = {
         "peft_type": "LORA",
         "base_model_name_or_path": base,
         "r": int(first.rank),

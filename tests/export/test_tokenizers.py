@@ -29,7 +29,7 @@ def letters(folder, alphabet):
 @pytest.fixture
 def stored(monkeypatch):
     """Exports stop early, and give what their tokenizer makes of "ab"."""
-    monkeypatch.setattr(exporter, "_write_bundle", lambda load, _: load()[1].encode("ab"))
+    monkeypatch.setattr(exporter, "_write_bundle", lambda load, *_: load()[1].encode("ab"))
 
 
 @pytest.fixture
@@ -164,5 +164,5 @@ def test_a_checkpoints_eos_list_applies_to_a_tokenizer_from_elsewhere(tmp_path, 
     small_model(tokenizer=str(letters(tmp_path / "named", "^ab"))).save_pretrained(tmp_path / "base")
     (tmp_path / "base" / "generation_config.json").write_text('{"eos_token_id": [2, 1]}')
     Mamba3LM.from_pretrained(tmp_path / "base").save_pretrained(tmp_path / "copy")
-    monkeypatch.setattr(exporter, "_write_bundle", lambda load, _: load()[1].eos_ids)
+    monkeypatch.setattr(exporter, "_write_bundle", lambda load, *_: load()[1].eos_ids)
     assert export_checkpoint(tmp_path / "copy", tmp_path / "bundle") == (2, 1)

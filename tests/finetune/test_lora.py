@@ -83,7 +83,7 @@ def test_an_adapter_keeps_the_tokenizer_that_it_was_trained_with(text, tmp_path,
     assert plain == named != other
 
     stored = []  # the rest of an export takes long, and is tested above
-    monkeypatch.setattr("mamba3_export.exporter._write_bundle", lambda load, _: stored.append(load()[1]))
+    monkeypatch.setattr("mamba3_export.exporter._write_bundle", lambda load, *_: stored.append(load()[1]))
     assert mamba3("export", base, "--adapter", adapter, "-o", tmp_path / "bundle")[0] == 0
     assert stored[0].encode("the end") == load_tokenizer(used).encode("the end")
 

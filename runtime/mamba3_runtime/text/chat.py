@@ -214,7 +214,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             tree = self.parse(source)
             for loop in list(tree.find_all(nodes.For)):
                 loop.iter = nodes.Filter(loop.iter, "timed", [], [], None, None, lineno=loop.lineno)
-            return self.from_string(tree.set_environment(self))
+            tree.set_environment(self)
+            return self.from_string(tree)
         except (TemplateError, RecursionError, SyntaxError) as error:
             line = getattr(error, "lineno", 1)
             raise ValueError(f"the chat template is not valid Jinja, at line {line}: {error}") from None
