@@ -79,7 +79,15 @@ def settled(pool, *slots):
     """The state in these slots of one layer's pool with rings."""
     pool.flush(torch.tensor(slots, dtype=torch.int32, device=pool.parts["ssm"].device))
     state = LayerState(*pool.gather(list(slots)))
-    return state._replace(ssm=torch.tensor(pool.layout.unpack("ssm", state.ssm.cpu().numpy())).to(state.k))
+    return state._replace(
+        ssm=matrices_in(pool.layout, state.ssm).float().unflatten(-1, pool.layout.shape.state["ssm"][1:])
+    )
+
+
+def matrices_in(layout, stored):
+    """A view of each head's flat state matrix, in a ring layout's `ssm` tensor."""
+    values = stored.view(TORCH_DTYPES[layout.state_dtype])
+    return values[..., : layout.shape.head_dim * layout.shape.state_size]
 
 
 def assert_close(got, want, bound):

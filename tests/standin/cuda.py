@@ -66,7 +66,7 @@ def _check_signature(function, args):
 
 class Driver:
     def __init__(self):
-        self.gpu_name = "Twin"
+        self.gpu_name, self.pinned = "Twin", {}
         self.allocated, self.graphs, self.replays, self.used = set(), {}, 0, set()
         self._handles, self._thread = itertools.count(0x2000), threading.local()
         self._owners, self._pending, self._capturing = {}, {}, {}
@@ -148,6 +148,14 @@ class Driver:
                 int(copy.srcDevice) + row * copy.srcPitch,
             )
             self.cuMemcpyAsync(target, source, copy.WidthInBytes, stream)
+
+    def cuMemHostAlloc(self, size, flags):
+        memory = np.full(size, 255, np.uint8)
+        self.pinned[memory.ctypes.data] = memory
+        return memory.ctypes.data
+
+    def cuMemFreeHost(self, address):
+        del self.pinned[address]
 
     def cuMemsetD8Async(self, address, value, size, stream):
         self.submit(stream, lambda: ctypes.memset(address, value, size))

@@ -89,6 +89,11 @@ class StatePool(Pool):
             parts = {name: stack[layouts[:index].count(layout)] for name, stack in stacks[layout].items()}
             self._tensors += parts.values()
             self.layers.append(LayerPool(layout, {name: part.flatten(0, 1) for name, part in parts.items()}))
+        self._kernels = gpu.device_of(like)
+        if self._kernels:
+            table = self.form.table([tensor.data_ptr() for tensor in self._tensors])
+            self._table = torch.tensor(table, dtype=torch.int64, device=like.device)
+            self._kernels.load(*self.form.plan.kernels)
 
     def clear(self, slot: int) -> None:
         for stack in self._stacks:
@@ -98,12 +103,27 @@ class StatePool(Pool):
         for stack in self._stacks:
             stack[target].copy_(stack[source])
 
+    def pack(self, slot: int, address: int, back: bool) -> None:
+        """On the kernels, queue a copy of the slot to its packed form at `address` or, if `back`, from it."""
+        assert self._kernels is not None
+        if not back:
+            slots = torch.full((1,), slot, dtype=torch.int32, device=self._device)
+            for layer in self.layers:
+                layer.flush(layer.rows_of(slots))
+        gpu.run(self._kernels, self.form.plan, parts=self._table, packed=address, slot=slot, back=int(back))
+
     def _download(self, slot: int) -> list[np.ndarray]:
-        slots = torch.tensor([slot], dtype=torch.int32, device=self._device)
-        for layer in self.layers:
-            layer.flush(layer.rows_of(slots))
-        return [tensor[slot].to("cpu", copy=True).numpy() for tensor in self._tensors]
+        if self._kernels is None:
+            return [tensor[slot].to("cpu", copy=True).numpy() for tensor in self._tensors]
+        packed = gpu.empty((self.form.size,), torch.float32, self._table)
+        self.pack(slot, packed.data_ptr(), back=False)
+        return self.form.split(packed.cpu().numpy())
 
     def _upload(self, slot: int, stored: list[np.ndarray]) -> None:
-        for tensor, array in zip(self._tensors, stored, strict=True):
-            tensor[slot].copy_(torch.from_numpy(array.copy()))  # torch warns of read-only arrays
+        packed = self.form.join(stored)
+        if self._kernels is None:
+            for tensor, array in zip(self._tensors, self.form.split(packed), strict=True):
+                tensor[slot].copy_(torch.from_numpy(array))
+        else:
+            on_device = torch.from_numpy(packed).to(self._device)
+            self.pack(slot, on_device.data_ptr(), back=True)

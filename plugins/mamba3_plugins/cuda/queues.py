@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import gc
 import weakref
@@ -73,13 +74,14 @@ def stream_handle(stream: Any) -> int:
 
 
 class Queue:
-    """Queues work on one stream: the given one, or a new one that synchronises with the legacy stream.
+    """Queues work on one stream: the given one, or a new one, which if `blocking` keeps in order with the
+    legacy stream.
 
     Its context is the stream's, else the current one if that is on GPU `ordinal`, else the primary one.
     Every method may be called from any thread, whatever context is current there.
     """
 
-    def __init__(self, ordinal: int | None = None, stream: int | None = None) -> None:
+    def __init__(self, ordinal: int | None = None, stream: int | None = None, blocking: bool = True) -> None:
         explicit = stream is not None and stream > PER_THREAD_STREAM
         self.context = int(
             driver.call("cuStreamGetCtx", stream) if explicit else driver.call("cuCtxGetCurrent")
@@ -91,7 +93,7 @@ class Queue:
             self.ordinal = ordinal or 0
             self.context = primary_context(self.ordinal)
         self.borrowed = stream is not None
-        self._own = self._new_stream(blocking=True) if stream is None else None
+        self._own = self._new_stream(blocking) if stream is None else None
         self.stream = self._own.handle if self._own else stream or 0
         self._side: Resource | None = None
 
@@ -108,6 +110,12 @@ class Queue:
         with entered(self.context):
             device = driver.current()
             return Resource(self.context, device.allocate(size), device.free)
+
+    def allocate_pinned(self, size: int) -> tuple[Resource, np.ndarray]:
+        """Page-locked host memory, and its bytes, which are valid until it is released."""
+        address = int(self._call("cuMemHostAlloc", size, 0))
+        memory = Resource(self.context, address, functools.partial(driver.call, "cuMemFreeHost"))
+        return memory, np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
 
     def upload(self, address: int, array: np.ndarray) -> None:
         """Queue a copy from a contiguous array, which may change at once, since the driver stages it."""

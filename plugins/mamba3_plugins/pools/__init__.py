@@ -18,6 +18,7 @@ from mamba3_plugins.state import StateSpec
 # The first word of the kernels' `struct Pool`, which tells them the layout.
 PLAIN_TAG = int.from_bytes(b"M3POOL1", "little")
 RING_TAGS = {"f32": int.from_bytes(b"M3POOL2", "little"), "f16": int.from_bytes(b"M3POOL3", "little")}
+_PAST_F16 = 65520  # the least value that rounds to infinity
 _PIECES = 16  # thread blocks that share one row of one state tensor
 
 
@@ -50,42 +51,67 @@ class RingLayout:
     @property
     def parts(self) -> dict[str, tuple[int, ...]]:
         """The shape of each float32 tensor that stores one row. All zeros is a new stream."""
-        floats = ceil_div(self._elements, 64) * 16 * self._type.itemsize + sizes.ring_floats(self.shape)
+        matrix = ceil_div(self.shape.head_dim * self.shape.state_size, 64) * 64
+        floats = matrix // (2 if self.state_dtype == "f16" else 1) + sizes.ring_floats(self.shape)
         return self.shape.state | {"ssm": (self.shape.heads, floats)}
 
+    @property
+    def state_spec(self) -> tuple[StateSpec, ...]:
+        return self.shape.state_spec
+
     def flush(self, rows: int) -> Plan:
-        """The launch that adds these many rows' rings to their matrices, as `unpack` requires."""
+        """The launch that adds these many rows' rings to their matrices, which must come before packing."""
         return forward.flush(self.shape, rows)
-
-    def pack(self, name: str, value: np.ndarray) -> np.ndarray:
-        """One of the declared tensors in its stored form, with empty rings."""
-        if name != "ssm":
-            return value
-        stored = np.zeros((*value.shape[:-2], self.parts["ssm"][1]), np.float32)
-        values = stored.view(self._type)[..., : self._elements]
-        with np.errstate(over="ignore"):
-            values[:] = value.reshape(values.shape)
-        if self.state_dtype == "f16" and np.isinf(values).sum() > np.isinf(value).sum():
-            raise ValueError("this state has values past f16's 65,504: restore it with state_dtype='f32'")
-        return stored
-
-    def unpack(self, name: str, stored: np.ndarray) -> np.ndarray:
-        """The inverse of `pack`."""
-        if name != "ssm":
-            return stored
-        values = stored.view(self._type)[..., : self._elements].astype(np.float32)
-        return values.reshape(*stored.shape[:-1], *self.shape.state["ssm"][1:])
-
-    @property
-    def _elements(self) -> int:
-        return math.prod(self.shape.state["ssm"][1:])
-
-    @property
-    def _type(self) -> np.dtype:
-        return np.dtype(np.float16 if self.state_dtype == "f16" else np.float32)
 
 
 Layout = PlainLayout | RingLayout
+
+
+class PackedForm:
+    """One slot's state as the layers declare it, end to end in one float32 array, as in a snapshot."""
+
+    def __init__(self, layouts: Sequence[Layout]) -> None:
+        self._shapes = [(layout.rows, *spec.shape) for layout in layouts for spec in layout.state_spec]
+        self._starts = np.cumsum([0, *map(math.prod, self._shapes)]).tolist()
+        self.size: int = self._starts[-1]
+        self._runs = []  # the middle of each `struct Part` of pack_state.cu
+        for layout in layouts:
+            for spec in layout.state_spec:
+                size, stored = math.prod(spec.shape), layout.parts[spec.name]
+                if isinstance(layout, RingLayout) and spec.name == "ssm":
+                    heads, stride = stored
+                    self._runs.append(
+                        (layout.rows * heads, stride, size // heads, layout.state_dtype == "f16")
+                    )
+                else:
+                    self._runs.append((layout.rows, size, size, False))
+
+    def split(self, packed: np.ndarray) -> list[np.ndarray]:
+        spans = zip(self._starts, self._starts[1:], self._shapes, strict=False)
+        return [packed[start:end].reshape(shape) for start, end, shape in spans]
+
+    def join(self, state: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([np.empty(0, np.float32), *state], axis=None, dtype=np.float32)
+
+    def check(self, state: Sequence[np.ndarray]) -> None:
+        """Raise ValueError unless the pool can hold this state."""
+        if [array.shape for array in state] != self._shapes:
+            raise ValueError("this state is of another model: its tensors have other shapes")
+        for array, (*_, is_half) in zip(state, self._runs, strict=True):
+            if is_half and np.isfinite(array[np.abs(array) >= _PAST_F16]).any():
+                raise ValueError("this state has values past f16's 65,504: restore it with state_dtype='f32'")
+
+    def table(self, addresses: Sequence[int]) -> list[list[int]]:
+        """The `parts` of pack_state.cu, for a pool whose tensors are at `addresses`."""
+        return [
+            [at, *runs, start] for at, runs, start in zip(addresses, self._runs, self._starts, strict=False)
+        ]
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        pieces = 4 * _PIECES
+        kernel = Kernel.of("pools/pack_state", 256, DTYPE=dtype_constant("f32"), PIECES=pieces)
+        return Plan((Launch(kernel, len(self._runs) * pieces),) if self._runs else ())
 
 
 class Pool(ABC):
@@ -97,19 +123,16 @@ class Pool(ABC):
 
     def __init__(self, layouts: Sequence[Layout], slots: int) -> None:
         self.layouts, self.slots = list(layouts), slots
-        self._entries = [(layout, name) for layout in layouts for name in layout.parts]
-        self.shapes = [(layout.rows, *layout.parts[name]) for layout, name in self._entries]  # of one slot
+        self.form = PackedForm(layouts)
+        self.shapes = [(x.rows, *shape) for x in layouts for shape in x.parts.values()]  # stored, of one slot
 
     def read(self, slot: int) -> list[np.ndarray]:
         """The slot's state, in arrays that later calls leave alone."""
-        stored = zip(self._entries, self._download(slot), strict=True)
-        return [own.unpack(name, x) if isinstance(own, RingLayout) else x for (own, name), x in stored]
+        return self._download(slot)
 
     def write(self, slot: int, state: Sequence[np.ndarray]) -> None:
-        given = zip(self._entries, state, strict=True)
-        self._upload(
-            slot, [own.pack(name, x) if isinstance(own, RingLayout) else x for (own, name), x in given]
-        )
+        self.form.check(state)
+        self._upload(slot, list(state))
 
     @abstractmethod
     def clear(self, slot: int) -> None: ...
@@ -119,7 +142,7 @@ class Pool(ABC):
 
     @abstractmethod
     def _download(self, slot: int) -> list[np.ndarray]:
-        """Flush the slot's rings, and copy its tensors to the host."""
+        """Copy the slot's state to the host."""
 
     @abstractmethod
     def _upload(self, slot: int, stored: list[np.ndarray]) -> None: ...

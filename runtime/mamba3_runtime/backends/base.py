@@ -11,6 +11,7 @@ import numpy as np
 
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.pools import Pool
+from mamba3_runtime.backends.transfers import Transfers
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.manifest import Manifest
 from mamba3_runtime.streams.blocks import Piece, plan_blocks
@@ -44,6 +45,7 @@ class Backend(ABC):
     name: str
     pool: Pool
     queue: Queue | None = None  # the caller's context and stream, where device arrays are taken and given
+    transfers = Transfers()
     state_dtype = "f32"
     max_time: int | None = None  # the longest row of a batch, if there is a limit
 

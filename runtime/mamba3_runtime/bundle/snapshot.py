@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 import struct
-import zlib
 from collections.abc import Sequence
+from io import BytesIO
 from typing import NamedTuple
 
 import numpy as np
+from zlib_ng.zlib_ng import crc32
 
 from mamba3_runtime.bundle.manifest import Manifest
 from mamba3_runtime.errors import SnapshotError
@@ -22,18 +23,33 @@ _CRC = struct.Struct("<I")
 class Parked(NamedTuple):
     """A stream's state in host memory."""
 
-    state: list[np.ndarray]  # in the order of `Manifest.state`
+    state: Sequence[np.ndarray]  # in the order of `Manifest.state`
     length: int  # tokens fed
 
 
+class Draft:
+    """A snapshot that is filled in place, since a copy of a large state takes longer than all the rest."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._file = size, BytesIO(bytes(_HEADER.size + size + _CRC.size))
+
+    def body(self) -> np.ndarray:
+        """Where the tensors go, end to end. `finish` makes a copy only if a view of this is still alive."""
+        return np.frombuffer(self._file.getbuffer(), "<f4", self._size // 4, _HEADER.size)
+
+    def finish(self, manifest: Manifest, length: int) -> bytes:
+        mark, end = bytes.fromhex(manifest.fingerprint), _HEADER.size + self._size
+        with self._file.getbuffer() as data:
+            _HEADER.pack_into(data, 0, _MAGIC, FORMAT_VERSION, mark, length, self._size)
+            _CRC.pack_into(data, end, crc32(data[:end]))
+        return self._file.getvalue()
+
+
 def encode(manifest: Manifest, state: Sequence[np.ndarray], length: int) -> bytes:
-    tensors = [np.ascontiguousarray(tensor, "<f4").reshape(-1).data for tensor in state]
-    size = sum(tensor.nbytes for tensor in tensors)
-    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, bytes.fromhex(manifest.fingerprint), length, size)
-    crc = zlib.crc32(header)
-    for tensor in tensors:
-        crc = zlib.crc32(tensor, crc)
-    return b"".join([header, *tensors, _CRC.pack(crc)])
+    draft = Draft(4 * sum(tensor.size for tensor in state))
+    if state:
+        np.concatenate(list(state), axis=None, out=draft.body())
+    return draft.finish(manifest, length)
 
 
 def decode(manifest: Manifest, snapshot: bytes) -> Parked:
@@ -57,7 +73,7 @@ def decode(manifest: Manifest, snapshot: bytes) -> Parked:
         raise SnapshotError(
             f"the snapshot {fault}: it has {len(data)} bytes, and should have {end + _CRC.size}"
         )
-    if _CRC.unpack_from(data, end) != (zlib.crc32(memoryview(data)[:end]),):
+    if _CRC.unpack_from(data, end) != (crc32(memoryview(data)[:end]),):
         raise SnapshotError("the snapshot is damaged: it does not match its checksum")
     shapes = list(manifest.state.values())
     counts = [math.prod(shape) for shape in shapes]

@@ -28,6 +28,13 @@ class Slots:
         """Half of the room for temporary states is left to generations whose readers are slow."""
         return state.persistent or 2 * self._temporary < self._max_temporary
 
+    def prepare(self, state: SessionState, reset: bool) -> bool:
+        """Start the copy that `acquire` needs, if any. Whether it would now hold up no other stream."""
+        parking = self.used == self._runtime.max_streams
+        return state.stream is not None or self._runtime.prepare_swap(
+            None if reset else state.parked, parking
+        )
+
     def acquire(self, state: SessionState, reset: bool) -> bool:
         """Reserve a slot for the state until `mark_idle`. If all are busy, change nothing and give False."""
         self._idle.pop(state, None)

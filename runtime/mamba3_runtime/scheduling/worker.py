@@ -29,6 +29,7 @@ from mamba3_runtime.streams.tensors import size_in_bytes
 MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind pauses, and may lose its slot
 _BLOCK_RESULT_BYTES = 32 << 20
 _SWAP_SECONDS = 0.005  # a round stops filling slots after this long, since running jobs are waiting
+_SLOT_POLL_SECONDS, _COPY_POLL_SECONDS = 0.01, 0.0005  # with nothing to run, while a job waits for these
 _TURN_SPACING = 20  # in swap-out times, so that taking turns (out and in) costs about a tenth of the time
 _QUIET_SECONDS, _QUIET_BLOCKS = 1.0, 8  # with no decoding for this long, blocks are this many times larger
 _FAILURES, _FAILING_SECONDS = 3, 60.0  # so many in a row, the last so recent, mean a broken back end
@@ -144,18 +145,27 @@ class Worker:
 
     def _admit(self) -> None:
         queue, deadline = self._queue, time.monotonic() + _SWAP_SECONDS
+        pause = _SLOT_POLL_SECONDS
         while queue.waiting and time.monotonic() < deadline:
             job = queue.next_waiting()
             try:
+                if not self._is_prepared(job):  # meanwhile, jobs that have a slot already may pass it
+                    pause = _COPY_POLL_SECONDS
+                    if not (passing := [x[0] for x in queue.waiting.values() if x[0].state.stream]):
+                        break
+                    job = passing[0]
                 if not (self._start(job) or (self._preempt_for(job) and self._start(job))):
                     break
             except Exception as error:
                 self._fail([job], error)
         else:
             return
-        if not queue.running:  # other users of the runtime hold every slot, and won't say when they let go
+        if not queue.running:  # neither a copy nor another user of the runtime will say when it is done
             with contextlib.suppress(Empty):
-                self._inbox.get(timeout=0.01)()
+                self._inbox.get(timeout=pause)()
+
+    def _is_prepared(self, job: Job) -> bool:
+        return job.mode == "snapshot" or self.slots.prepare(job.state, job.resets and not job.started)
 
     def _start(self, job: Job) -> bool:
         state = job.state

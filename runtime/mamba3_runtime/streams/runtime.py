@@ -16,7 +16,6 @@ from typing import Any, Literal, overload
 import numpy as np
 
 from mamba3_plugins.cuda.queues import stream_handle
-from mamba3_plugins.pools import Pool
 from mamba3_runtime.backends import Backend, open_backend
 from mamba3_runtime.backends.base import OnLaunch
 from mamba3_runtime.bundle import snapshot as snapshots
@@ -125,7 +124,7 @@ class Runtime:
     def open(self) -> Stream:
         """A new stream, with zero state. Raises PoolFullError if `max_streams` are open."""
         with self._lock:
-            return self._occupy(lambda pool, slot: pool.clear(slot), 0)
+            return self._occupy(self._clear, 0)
 
     def restore(self, snapshot: bytes) -> Stream:
         """A new stream that continues from `Stream.snapshot`'s bytes, from any process and back end.
@@ -139,7 +138,19 @@ class Runtime:
     def resume(self, parked: Parked) -> Stream:
         """A new stream that continues from a state that this runtime parked or parsed."""
         with self._lock:
-            return self._occupy(lambda pool, slot: pool.write(slot, parked.state), parked.length)
+            backend = self._backend
+            return self._occupy(
+                lambda slot: backend.transfers.write(backend.states, slot, parked.state), parked.length
+            )
+
+    def prepare_swap(self, resuming: Parked | None, parking: bool) -> bool:
+        """Start copying a state to the GPU in the background, ahead of its `resume`.
+
+        Returns whether that `resume`, and a `park` if `parking`, would now return without waiting for a copy.
+        """
+        with self._lock:
+            self._check_open()
+            return self._backend.transfers.prepare(resuming.state if resuming else None, parking)
 
     def parse_snapshot(self, snapshot: bytes) -> Parked:
         """A snapshot's state, without a slot. Raises SnapshotError as `restore` does."""
@@ -254,7 +265,7 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<Runtime {self._bundle.path}: {self.backend} on {self.device}>"
 
-    def _occupy(self, fill: Callable[[Pool, int], None], length: int) -> Stream:
+    def _occupy(self, fill: Callable[[int], None], length: int) -> Stream:
         self._check_open()
         if not self._free:
             raise PoolFullError(
@@ -262,12 +273,19 @@ class Runtime:
             )
         stream = Stream(self, self._free.pop(), length)
         try:
-            with self._backend.states() as pool:
-                fill(pool, stream._slot)
+            fill(stream._slot)
         except BaseException:
             stream._release()
             raise
         return stream
+
+    def _clear(self, slot: int) -> None:
+        with self._backend.states() as pool:
+            pool.clear(slot)
+
+    def _copy(self, source: int, target: int) -> None:
+        with self._backend.states() as pool:
+            pool.copy(source, target)
 
     def _check_open(self) -> None:
         if self._closed:
@@ -404,25 +422,30 @@ class Stream:
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            return runtime._occupy(lambda pool, slot: pool.copy(self._slot, slot), self._length)
+            return runtime._occupy(lambda slot: runtime._copy(self._slot, slot), self._length)
 
     def snapshot(self) -> bytes:
         """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
-        with self._runtime._lock:
-            parked = self._read()
-        return self._runtime.snapshot_of(parked)
+        runtime = self._runtime
+        with runtime._lock:
+            runtime._check_stream(self)
+            backend, length, draft = (
+                runtime._backend,
+                self._length,
+                snapshots.Draft(runtime.manifest.state_bytes),
+            )
+            backend.transfers.read_into(backend.states, self._slot, draft.body())
+            return draft.finish(runtime._bundle.current_manifest(), length)
 
     def park(self) -> Parked:
-        """Move the state to host memory, for `Runtime.resume`, and close the stream."""
+        """Close the stream, and move its state to host memory for `Runtime.resume`: from a GPU, in the
+        background."""
         with self._runtime._lock:
-            parked = self._read()
+            self._runtime._check_stream(self)
+            backend = self._runtime._backend
+            parked = Parked(backend.transfers.read(backend.states, self._slot), self._length)
             self._release()
         return parked
-
-    def _read(self) -> Parked:
-        self._runtime._check_stream(self)
-        with self._runtime._backend.states() as pool:
-            return Parked(pool.read(self._slot), self._length)
 
     def reset(self) -> None:
         """Go back to zero state, which also makes a failed stream usable again."""
@@ -430,8 +453,7 @@ class Stream:
         with runtime._lock:
             runtime._check_stream(self, allow_failed=True)
             self._fault = _INTERRUPTED
-            with runtime._backend.states() as pool:
-                pool.clear(self._slot)
+            runtime._clear(self._slot)
             self._length, self._fault = 0, None
 
     def close(self) -> None:

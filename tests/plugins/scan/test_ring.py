@@ -10,10 +10,10 @@ from mamba3_model import LayerState
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
-from mamba3_plugins.pools import RingLayout
+from mamba3_plugins.pools import PackedForm, RingLayout
 from mamba3_plugins.scan import sizes
 from mamba3_plugins.scan.shape import LayerShape
-from tests.kernels import SCAN_BOUND, assert_close, settled
+from tests.kernels import SCAN_BOUND, assert_close, matrices_in, settled
 from tests.plugins.shapes import SISO, SMALL, cases, each_route
 from tests.support import error
 
@@ -28,9 +28,9 @@ class Streams:
         proj, self.params, state = bench.inputs(shape, dtype, slots, 1)
         layout = RingLayout(shape, state_dtype)
         (self.pool,) = StatePool([layout], slots, proj).layers
-        stored = state._replace(ssm=torch.tensor(layout.pack("ssm", state.ssm.cpu().numpy())))
-        for part, value in zip(self.pool.parts.values(), stored, strict=True):
-            part.copy_(value)
+        for name, value in state._asdict().items():
+            part = self.pool.parts[name]
+            matrices_in(layout, part).copy_(value.flatten(2)) if name == "ssm" else part.copy_(value)
         self.state = LayerState(*(part.double() for part in state))
         self.got, self.want = [], []
 
@@ -128,5 +128,8 @@ def test_an_f16_state_takes_in_what_is_far_below_its_last_place(bench, route, sh
 
 
 def test_a_state_past_the_range_of_f16_is_refused():
+    form = PackedForm([RingLayout(SMALL, "f16")])
+    for value in (65519, np.inf):
+        form.check(form.split(np.full(form.size, value, np.float32)))
     with pytest.raises(ValueError, match="65,504"):
-        RingLayout(SMALL, "f16").pack("ssm", np.full(SMALL.state["ssm"], 1e5, np.float32))
+        form.check(form.split(np.full(form.size, -65520, np.float32)))

@@ -18,6 +18,7 @@ from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, entered, is_current
 from mamba3_runtime.backends.base import Backend
 from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.pytorch.graphs import Recordings
+from mamba3_runtime.backends.transfers import PinnedTransfers
 from mamba3_runtime.bundle.folder import Bundle
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -63,8 +64,12 @@ class TorchBackend(Backend):
             with self._placement(), self._inference():
                 self._recordings = Recordings(self._device)
                 self._load(bundle)
+                if queue is not None:
+                    self.transfers = PinnedTransfers(self.pool, primary_context(queue.ordinal))
                 self._wait()
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "OUT_OF_MEMORY" not in str(error):
+                raise
             raise RuntimeError(
                 f"{bundle.path} and {slots} streams don't fit in the memory of {self.device}: "
                 "lower max_streams, export with --dtype bf16, or use the device cpu"
@@ -125,4 +130,5 @@ class TorchBackend(Backend):
     @placed
     def close(self) -> None:
         self._wait()
+        self.transfers.close()
         del self._recordings, self.pool

@@ -25,6 +25,7 @@ from mamba3_plugins.tensorrt.library import RTX
 from mamba3_runtime.backends.base import Backend, Batch, DeviceOutputs, OnLaunch
 from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.staging import Stage
+from mamba3_runtime.backends.transfers import PinnedTransfers
 from mamba3_runtime.backends.trt.engine import Context, Engine
 from mamba3_runtime.backends.trt.pool import DevicePool
 from mamba3_runtime.bundle.engines import (
@@ -113,6 +114,7 @@ class TrtBackend(Backend):
         ring_dtype = None if self._engine.is_rtx else self.state_dtype  # only our plugins know rings
         layouts, batch = [x.layout(ring_dtype) for x in self.manifest.layers], max(x.rows for x in most)
         self.pool = DevicePool(layouts, self.slots, queue, list(self.manifest.state), batch)
+        self.transfers = PinnedTransfers(self.pool, queue.context)
         self._arguments = queue.allocate(
             max(Stage(self.manifest, size, NO_SLOT).data.nbytes for size in most)
         )
@@ -246,6 +248,7 @@ class TrtBackend(Backend):
                 binding.context.close()
             self._prefill.close()
             self._engine.close()
+            self.transfers.close()
             self.pool.close()
             for memory in (self._arguments, self._tokens, self._keys, *self._outputs.values()):
                 memory.release()

@@ -42,6 +42,8 @@ class DevicePool(Pool):
                 moved.append([address, before, after, size // 4])
         if in_place:
             self.addresses["pools"] = self._upload_table(in_place)
+        self._table = self._upload_table(self.form.table(self._parts))
+        self._device.load(*self.form.plan.kernels)
         self._moved = len(moved)
         if moved:
             self._moves = self._upload_table(moved)
@@ -72,18 +74,25 @@ class DevicePool(Pool):
         for copy in zip(self._addresses_of(target), self._addresses_of(source), self._sizes, strict=True):
             self._queue.copy(*copy)
 
-    def _download(self, slot: int) -> list[np.ndarray]:
-        addresses = iter(self._addresses_of(slot))
-        for layout in self.layouts:
+    def pack(self, slot: int, address: int, back: bool) -> None:
+        """Queue a copy of the slot to its packed form at `address` or, if `back`, from it."""
+        addresses, stream = iter(self._addresses_of(slot)), self._queue.stream
+        for layout in [] if back else self.layouts:
             fields = {"tag": layout.tag, "capacity": layout.rows} | {x: next(addresses) for x in layout.parts}
             if isinstance(layout, RingLayout):
-                layout.flush(layout.rows).run(self._device, self._queue.stream, **fields)
-        places = zip(self._addresses_of(slot), self.shapes, strict=True)
-        return [self._queue.download(address, shape, np.float32) for address, shape in places]
+                layout.flush(layout.rows).run(self._device, stream, **fields)
+        self.form.plan.run(self._device, stream, parts=self._table, packed=address, slot=slot, back=back)
+
+    def _download(self, slot: int) -> list[np.ndarray]:
+        packed = self._queue.allocate(4 * self.form.size)
+        self.pack(slot, packed.handle, back=False)
+        return self.form.split(self._queue.download(packed.handle, (self.form.size,), np.float32))
 
     def _upload(self, slot: int, stored: list[np.ndarray]) -> None:
-        for address, array in zip(self._addresses_of(slot), stored, strict=True):
-            self._queue.upload(address, np.ascontiguousarray(array, np.float32))
+        packed = self._queue.allocate(4 * self.form.size)
+        self._queue.upload(packed.handle, self.form.join(stored))
+        self.pack(slot, packed.handle, back=True)
+        self._queue.synchronize()
 
     def close(self) -> None:
         for memory in self._memory:
