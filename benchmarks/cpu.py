@@ -1,15 +1,21 @@
 """Time the `onnxruntime` back end on a CPU, beside eager PyTorch and its own matrix products alone.
 
-python -m benchmarks.cpu [--model NAME] [--threads N] [--max-streams N] [--seconds N] [--json FILE]
+"ours" runs our CPU kernels, "standard" the standard graphs, and "C++" the sample program.
+
+python -m benchmarks.cpu [--model NAME] [--threads N] [--max-streams N] [--seconds N] [--bundles DIR]
+                         [--json FILE]
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
+import functools
 import json
 import os
 import platform
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -29,11 +35,17 @@ from benchmarks.rows import checked as checked_tensors
 from mamba3_export import export
 from mamba3_export.onnx.builder import Builder
 from mamba3_export.onnx.scan import FLOAT
+from mamba3_export.onnxruntime_host import write_host_folder
 from mamba3_files import atomic_file
-from mamba3_model import Mamba3LM
+from mamba3_model import Mamba3, Mamba3LM
+from mamba3_plugins.native.cpu import library
 from mamba3_runtime import Runtime
+from mamba3_runtime.backends.ort import OrtBackend
+from mamba3_runtime.backends.ort_cpu import KernelBackend
+from mamba3_runtime.bundle.folder import Bundle
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tiny-lm" / "checkpoint"
+CPP_SAMPLE = Path(__file__).parents[1] / "samples" / "onnxruntime-cpp"
 CALLS = {"decode, 1 x 1": (1, 1), "decode, 8 x 1": (8, 1), "prefill, 1 x 512": (1, 512)}  # streams, tokens
 BOUND = 1e-4  # relative L2 error against the reference
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -46,9 +58,28 @@ TURN_SECONDS, LONG_CALL_SECONDS = 0.05, 0.5
 class Row:
     name: str
     error: float
-    ms: dict[str, float]  # by contender: "ours", "eager", and each way to compute the products
+    ms: dict[str, float]  # by contender: "ours", "standard", "eager", and each way to compute the products
     speedup: float  # over eager PyTorch
     over_floor: float  # our time over that of the fastest products
+
+    @classmethod
+    def of(cls, name: str, error: float, ms: dict[str, float], ours: str = "ours") -> Row:
+        floor = min(time for way, time in ms.items() if way.startswith("products"))
+        return cls(name, error, ms, ms["eager"] / ms[ours], ms[ours] / floor)
+
+
+class Small(torch.nn.Module):
+    """A network of the size used for audio and control: 4 layers of width 128, with P and N of 16."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.norms = torch.nn.ModuleList(torch.nn.RMSNorm(128) for _ in range(4))
+        self.mixers = torch.nn.ModuleList(Mamba3(128, d_state=16, headdim=16) for _ in range(4))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        for norm, mixer in zip(self.norms, self.mixers, strict=True):
+            x = x + mixer(norm(x))
+        return x
 
 
 def checked(name: str, got: object, want: object) -> float:
@@ -56,13 +87,14 @@ def checked(name: str, got: object, want: object) -> float:
     return checked_tensors(name, ours, exact, BOUND)
 
 
-def race(contenders: dict[str, Work], seconds: float) -> dict[str, float]:
+def race(contenders: dict[str, Work], seconds: float, **self_timed: Callable[[], float]) -> dict[str, float]:
     """Median milliseconds. The contenders take short turns, in rounds, until the time is up."""
-    turns: dict[str, list[float]] = {name: [] for name in contenders}
+    takers = {name: functools.partial(turn, work) for name, work in contenders.items()} | self_timed
+    turns: dict[str, list[float]] = {name: [] for name in takers}
     end = time.perf_counter() + seconds
     while True:
-        for name, work in contenders.items():
-            turns[name].append(turn(work))
+        for name, take in takers.items():
+            turns[name].append(take())
         if time.perf_counter() >= end:
             return {name: statistics.median(times) for name, times in turns.items()}
 
@@ -104,7 +136,7 @@ def product_session(matrices: list[np.ndarray], threads: int, packed: bool) -> o
 class Products:
     """A model's matrix products and nothing else, in float32, by each library that we have."""
 
-    def __init__(self, model: Mamba3LM, threads: int) -> None:
+    def __init__(self, model: torch.nn.Module, threads: int) -> None:
         self.weights = [m.weight.detach() for m in model.modules() if isinstance(m, torch.nn.Linear)]
         self.arrays = [weight.numpy() for weight in self.weights]
         self.sessions = {
@@ -130,43 +162,91 @@ class Products:
 
 @torch.no_grad()
 def measure(
-    name: str, model: Mamba3LM, runtime: Runtime, products: Products, shape: tuple[int, int], seconds: float
+    name: str,
+    model: Mamba3LM,
+    runtimes: dict[str, Runtime],
+    products: Products,
+    shape: tuple[int, int],
+    seconds: float,
 ) -> Row:
     """Calls of `shape`, each going on from the one before, that return the last logits of each stream."""
     batch, tokens = shape
-    ids = torch.randint(runtime.vocab_size, shape, generator=torch.Generator().manual_seed(0))
+    ids = torch.randint(model.config.vocab_size, shape, generator=torch.Generator().manual_seed(0))
     last, state = torch.full((batch, 1), tokens - 1), None
-    call = {runtime.open(): row for row in ids.tolist()}
-
-    def ours() -> list[np.ndarray]:
-        return list(runtime.feed(call, last_only=True).values())
+    calls = {way: {runtime.open(): row for row in ids.tolist()} for way, runtime in runtimes.items()}
+    feeds = {way: functools.partial(runtimes[way].feed, call, last_only=True) for way, call in calls.items()}
 
     def eager() -> torch.Tensor:
         nonlocal state
         logits, state = model(ids, state, positions=last if tokens > 1 else None)
         return logits
 
-    error = max(checked(name, ours(), eager()) for _ in range(2))  # the second call reads the state
-    floors = products.contenders(batch * tokens, batch)
-    ms = race({"ours": ours, "eager": eager} | floors, seconds)
-    for stream in call:
-        stream.close()
-    return Row(name, error, ms, ms["eager"] / ms["ours"], ms["ours"] / min(ms[way] for way in floors))
+    wanted = [eager(), eager()]  # the second call reads the state
+    error = max(checked(name, [*feed().values()], want) for feed in feeds.values() for want in wanted)
+    ms = race(feeds | {"eager": eager} | products.contenders(batch * tokens, batch), seconds)
+    for call in calls.values():
+        for stream in call:
+            stream.close()
+    return Row.of(name, error, ms)
 
 
-def rows(name: str, threads: int, max_streams: int, seconds: float) -> Iterator[Row]:
+@contextlib.contextmanager
+def both_runtimes(bundle: Path, max_streams: int) -> Iterator[dict[str, Runtime]]:
+    with (
+        Runtime(opened := Bundle(bundle), KernelBackend(opened, max_streams, library.load())) as ours,
+        Runtime(opened, OrtBackend(opened, "cpu", max_streams)) as standard,
+    ):
+        yield {"ours": ours, "standard": standard}
+
+
+def language_rows(name: str, folder: Path, threads: int, max_streams: int, seconds: float) -> Iterator[Row]:
     """The bundle holds bf16 weights, as the official checkpoints do. Every contender computes in float32."""
     if name == "sample":
         model = Mamba3LM.from_pretrained(SAMPLE, dtype=None)
     else:
         model = sizes.random_model(name, torch.bfloat16, "cpu")
-    with tempfile.TemporaryDirectory() as folder:
-        bundle = export(model, Path(folder) / "bundle", tokenizer="bytes")
-        products = Products(model.float().eval(), threads)
-        with Runtime.load(bundle, "onnxruntime", max_streams, device="cpu") as runtime:
-            for label, shape in CALLS.items():
-                if shape[0] <= max_streams:
-                    yield measure(f"{name} {label}", model, runtime, products, shape, seconds)
+    bundle = folder / name if (folder / name).exists() else export(model, folder / name, tokenizer="bytes")
+    products = Products(model.float().eval(), threads)
+    with both_runtimes(bundle, max_streams) as runtimes:
+        for label, shape in CALLS.items():
+            if shape[0] <= max_streams:
+                yield measure(f"{name} {label}", model, runtimes, products, shape, seconds)
+
+
+@torch.no_grad()
+def small_rows(name: str, folder: Path, threads: int, max_streams: int, seconds: float) -> Iterator[Row]:
+    """One float32 frame a call, through `Stream.feed` and from the C++ sample."""
+    torch.manual_seed(0)
+    model, frames = Small().eval(), torch.randn(1, 1000, 128)
+    bundle = folder / name if (folder / name).exists() else export(model, folder / name, (frames[:, :8],))
+    host = write_host_folder(folder / f"{name}-host", bundle).parent
+    subprocess.run(
+        ["bash", CPP_SAMPLE / "build.sh", host], check=True, env=os.environ | {"PYTHON": sys.executable}
+    )
+    want, errors = model(frames)[0], []
+
+    def cpp() -> float:
+        with tempfile.TemporaryFile() as given, tempfile.TemporaryFile() as taken:  # a pipe would wake us up
+            frames.numpy().tofile(given)
+            given.seek(0)
+            command = [host / "stream", host, "1", str(threads)]
+            done = subprocess.run(command, stdin=given, stdout=taken, stderr=subprocess.PIPE, check=True)
+            taken.seek(0)
+            errors.append(checked("the C++ sample", np.fromfile(taken, np.float32), want))
+        return float(done.stderr.splitlines()[-1].split()[0]) / 1e3
+
+    with (
+        both_runtimes(bundle, max_streams) as runtimes,
+        Runtime.from_module(model, (frames[:, :8],)) as eager,
+    ):
+        feeds = {}
+        for way, runtime in (runtimes | {"eager": eager}).items():
+            stream = runtime.open()
+            errors.append(checked(name, [stream.feed(x[None].numpy()) for x in frames[0, :8]], want[:8]))
+            feeds[way] = functools.partial(stream.feed, frames[0, :1].numpy())
+        ms = race(feeds | Products(model, threads).contenders(1, 1), seconds, **{"C++": cpp})
+    yield Row.of(f"{name} frame", max(errors), ms)
+    yield Row.of(f"{name} frame from C++", max(errors), ms, "C++")
 
 
 def processor() -> str:
@@ -186,13 +266,14 @@ def positive(text: str) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "--model", action="append", choices=["sample", *sizes.SIZES], help="default: sample and siso-187m"
+        "--model", action="append", choices=["small", "sample", *sizes.SIZES], help="default: the first three"
     )
     parser.add_argument(
         "--threads", type=positive, default=torch.get_num_threads(), help="for every contender"
     )
     parser.add_argument("--max-streams", type=positive, default=64, help="as in Runtime.load")
     parser.add_argument("--seconds", type=positive, default=30, help="to spend on each row")
+    parser.add_argument("--bundles", type=Path, help="keep the bundles in this folder, and reuse those in it")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
     wanted = dict.fromkeys(THREAD_VARIABLES, str(args.threads))
@@ -201,19 +282,24 @@ def main() -> None:
     setting = {
         "cpu": processor(),
         "threads": args.threads,
+        "instructions": library.load().instructions,
         "max_streams": args.max_streams,
-        **{library.__name__: library.__version__ for library in (onnxruntime, torch, np)},
+        **{package.__name__: package.__version__ for package in (onnxruntime, torch, np)},
     }
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
     results = []
-    for name in args.model or ["sample", "siso-187m"]:
-        for row in rows(name, args.threads, args.max_streams, args.seconds):
-            print(
-                f"{row.name:28} error {row.error:.1e}, {row.speedup:.2f} times as fast as eager, "
-                f"{row.over_floor:.2f} times the products"
-            )
-            print("    ms:", "; ".join(f"{way} {ms:.3f}" for way, ms in row.ms.items()), flush=True)
-            results.append(asdict(row))
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in args.model or ["small", "sample", "siso-187m"]:
+            rows = small_rows if name == "small" else language_rows
+            for row in rows(
+                name, args.bundles or Path(scratch), args.threads, args.max_streams, args.seconds
+            ):
+                print(
+                    f"{row.name:28} error {row.error:.1e}, {row.speedup:.2f} times as fast as eager, "
+                    f"{row.over_floor:.2f} times the products"
+                )
+                print("    ms:", "; ".join(f"{way} {ms:.3f}" for way, ms in row.ms.items()), flush=True)
+                results.append(asdict(row))
     if args.json:
         with atomic_file(args.json) as path:
             path.write_text(json.dumps(setting | {"rows": results}, indent=1))

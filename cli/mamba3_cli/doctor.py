@@ -24,6 +24,10 @@ def command() -> None:
             status = f"no: {name} is installed but does not load ({error}); reinstall it"
         print(f"  {f'{name} on {device}':<21}{status}")
 
+    print("\nCPU kernels, for onnxruntime")
+    for line in _cpu_kernels():
+        print(f"  {line}")
+
     print("\nExport")
     missing = [name for name in ("torch", "onnx", "onnxscript", "onnxruntime") if find_spec(name) is None]
     if missing:
@@ -38,6 +42,20 @@ def command() -> None:
     print("\nCUDA kernels")
     for line in mamba3_plugins.describe():
         print(f"  {line}")
+
+
+def _cpu_kernels() -> list[str]:
+    """Builds them if this machine has not yet."""
+    from mamba3_plugins.native.cpu import library
+
+    try:
+        return [f"yes, with {library.load().instructions} instructions"]
+    except (RuntimeError, OSError) as error:
+        return [
+            f"no: {error}",
+            "Standard operators run instead. A small model's step then takes about 3 times as long, and a",
+            "large 16-bit model decodes at half the speed, in 4 times the memory.",
+        ]
 
 
 def installed_version(distribution: str) -> str:

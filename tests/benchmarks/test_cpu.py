@@ -33,7 +33,7 @@ def test_every_row_is_checked_and_held_against_the_fastest_products(run):
     figures = run()
     assert [row["name"] for row in figures["rows"]] == [f"sample {call}" for call in cpu.CALLS]
     for row in figures["rows"]:
-        ours, eager, *products = row["ms"].values()
+        ours, _, eager, *products = row["ms"].values()
         assert 0 < row["error"] < cpu.BOUND and len(products) == 4
         assert (row["speedup"], row["over_floor"]) == (eager / ours, ours / min(products))
 

@@ -17,6 +17,7 @@ import onnxruntime
 
 from mamba3_plugins.cuda.cache import cached
 from mamba3_plugins.native.cpu import library
+from mamba3_plugins.native.cpu.fusion import fuse_mixers
 from mamba3_plugins.native.cpu.graph import for_cpu, stored_matrices
 from mamba3_plugins.pools import PLAIN_TAG, Layout, Pool
 from mamba3_plugins.scan.shape import STATE_PARTS
@@ -115,7 +116,7 @@ class KernelBackend(OrtBackend):
     def _open_sessions(self, bundle: Bundle) -> None:
         for name in self.manifest.files.keys() & {GRAPH, STEP_GRAPH}:
             bundle.check(name)  # a damaged bundle is refused whether or not this machine has a compiler
-        graph = for_cpu(bundle.read(PLUGIN_GRAPH))
+        graph = fuse_mixers(for_cpu(bundle.read(PLUGIN_GRAPH)))
         self._graph_sha256 = hashlib.sha256(graph).hexdigest()
         self._shared = shared_weights(
             self._weights, stored_matrices(graph)

@@ -1,20 +1,31 @@
 """From a bundle's plugin graph, of any dtype, to the graph that our CPU operators run.
 
 All arithmetic becomes float32, and each linear layer becomes one Mamba3Linear node that reads its weight as
-it is stored. For a small model that matters as much as the scan, since a node takes longer to start than run.
+it is stored.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from mamba3_plugins.native.cpu.proto import BFLOAT16, EXTERNAL, FLOAT, FLOAT16, INT_ATTRIBUTE, parse_model
+from mamba3_plugins.native.cpu.proto import (
+    BFLOAT16,
+    EXTERNAL,
+    FLOAT,
+    FLOAT16,
+    INT_ATTRIBUTE,
+    LINEAR,
+    Index,
+    attributes,
+    bodies,
+    numbers,
+    parse_model,
+    remove_unused,
+)
 from mamba3_plugins.tensorrt.fields import FIELD, NAME, NAMESPACE, Layer
 
-LINEAR = "Mamba3Linear"
 _NARROW = (FLOAT16, BFLOAT16)
 
 
@@ -22,7 +33,7 @@ def for_cpu(plugin_graph: bytes, metadata: Mapping[str, str] | None = None) -> b
     """The same inputs and outputs, and the same references into the weights file."""
     model = parse_model(plugin_graph)
     _Rewriter(model.graph, {}).run()
-    _remove_unused(model.graph)
+    remove_unused(model.graph)
     for key, value in (metadata or {}).items():
         model.metadata_props.add(key=key, value=value)
     return model.SerializeToString()
@@ -34,14 +45,12 @@ def stored_matrices(graph: bytes) -> list[str]:
     return [tensor.name for tensor in tensors if tensor.data_location == EXTERNAL and len(tensor.dims) == 2]
 
 
-class _Rewriter:
-    """One pass, in the nodes' order. A node that is bypassed stays until `_remove_unused`."""
+class _Rewriter(Index):
+    """One pass, in the nodes' order. A node that is bypassed stays until `remove_unused`."""
 
     def __init__(self, graph: Any, outer_constants: dict[str, Any]) -> None:
-        self.graph = graph
-        self.constants = outer_constants | {tensor.name: tensor for tensor in graph.initializer}
-        self.makers = {name: node for node in graph.node for name in node.output}
-        self.uses = Counter(name for node in graph.node for name in _reads(node))
+        super().__init__(graph)
+        self.constants = outer_constants | self.constants
         self.same: dict[str, str] = {}  # the outputs of casts that no longer change anything
 
     def run(self) -> None:
@@ -55,14 +64,14 @@ class _Rewriter:
         }
         for node in list(self.graph.node):
             node.input[:] = [self.same.get(name, name) for name in node.input]
-            for body in _bodies(node):
+            for body in bodies(node):
                 _Rewriter(body, self.constants).run()
             if rule := rules.get(node.op_type):
                 rule(node)
 
     def scan(self, node: Any) -> None:
         self.widen_input(node)
-        field = _attributes(node)[FIELD]
+        field = attributes(node)[FIELD]
         field.s = dataclasses.replace(Layer.decode(field.s), dtype="f32").encode().encode()
 
     def gemm(self, node: Any) -> None:
@@ -71,7 +80,7 @@ class _Rewriter:
             return
         if weight.data_type in _NARROW:
             x = self.widen_input(node)
-        given = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1} | _numbers(node)
+        given = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1} | numbers(node)
         is_linear = given == {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
         if is_linear and all(self.is_bias(one, name) for one in bias):
             _make_linear(node, [x, name, *bias])
@@ -81,7 +90,7 @@ class _Rewriter:
             cast.attribute.add(name="to", type=INT_ATTRIBUTE, i=FLOAT)  # ONNX Runtime sorts the nodes
 
     def cast(self, node: Any) -> None:
-        if _numbers(node)["to"] == FLOAT and (
+        if numbers(node)["to"] == FLOAT and (
             self.made_by(node.input[0], LINEAR) or self.made_by(node.input[0], NAME)
         ):
             self.same[node.output[0]] = node.input[0]
@@ -111,7 +120,7 @@ class _Rewriter:
             and leading
             and last
             and leading.input[0] == flat.input[0]
-            and {"start": 0} | _numbers(leading) == {"start": 0, "end": -1}
+            and {"start": 0} | numbers(leading) == {"start": 0, "end": -1}
             and last.raw_data == columns.to_bytes(8, "little")
         ):
             _make_linear(node, [flat.input[0], *linear.input[1:]])
@@ -119,7 +128,7 @@ class _Rewriter:
     def widen_input(self, node: Any) -> str:
         """Bypass the cast to 16 bits before a node's first input. Without one, the input is wide by now."""
         cast = self.made_by(node.input[0], "Cast")
-        if cast and _numbers(cast)["to"] in _NARROW:
+        if cast and numbers(cast)["to"] in _NARROW:
             node.input[0] = cast.input[0]
         return node.input[0]
 
@@ -131,45 +140,7 @@ class _Rewriter:
             and list(bias.dims) == self.constants[weight].dims[:1]
         )
 
-    def made_by(self, name: str, op_type: str) -> Any:
-        node = self.makers.get(name)
-        return node if node is not None and node.op_type == op_type else None
-
 
 def _make_linear(node: Any, inputs: list[str]) -> None:
     node.domain, node.op_type, node.input[:] = NAMESPACE, LINEAR, inputs
     del node.attribute[:]
-
-
-def _attributes(node: Any) -> dict[str, Any]:
-    return {attribute.name: attribute for attribute in node.attribute}
-
-
-def _numbers(node: Any) -> dict[str, float]:
-    return {one.name: one.i if one.type == INT_ATTRIBUTE else one.f for one in node.attribute}
-
-
-def _bodies(node: Any) -> list[Any]:
-    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-
-
-def _reads(node: Any) -> Iterator[str]:
-    yield from node.input
-    for body in _bodies(node):
-        for inner in body.node:
-            yield from _reads(inner)
-
-
-def _remove_unused(graph: Any) -> None:
-    makers = {name: node for node in graph.node for name in node.output if name}
-    needed, pending = set(), [value.name for value in graph.output]
-    pending += [node.output[0] for node in graph.node if node.op_type == NAME]  # each changes the state
-    while pending:
-        if (name := pending.pop()) in makers and name not in needed:
-            needed.add(name)
-            pending += _reads(makers[name])
-    for index, node in reversed(list(enumerate(graph.node))):
-        for body in _bodies(node):
-            _remove_unused(body)
-        if needed.isdisjoint(node.output):
-            del graph.node[index]

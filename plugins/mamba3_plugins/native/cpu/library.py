@@ -62,8 +62,6 @@ def compiler() -> list[str]:
 
 def build(instructions: str, command: list[str] | None = None) -> bytes:
     """The library's file, by `command` or else by `compiler()`. Raises RuntimeError if that fails."""
-    if instructions not in INSTRUCTIONS:
-        raise ValueError(f"instructions must be one of {', '.join(INSTRUCTIONS)}, not {instructions!r}")
     command = [*(command or compiler()), *FLAGS, *(f"-m{feature}" for feature in INSTRUCTIONS[instructions])]
     _log.info("Compiling the CPU kernels with %s", command[0])
     with tempfile.TemporaryDirectory() as folder:
@@ -84,9 +82,14 @@ def build(instructions: str, command: list[str] | None = None) -> bytes:
 
 def cached_build(instructions: str) -> bytes:
     """`build`, once for each kind of machine. A cache that is filled needs no compiler."""
+
+    def make() -> bytes:
+        _link(data := build(instructions))  # or a cross compiler in CXX would spoil the cache
+        return data
+
     sources = [path.read_bytes() for path in sorted([*SOURCES.glob("*.h"), *SOURCES.glob("*.cpp")])]
     system = platform.system(), platform.machine(), platform.libc_ver()
-    return cached((NAME, sources, FLAGS, INSTRUCTIONS[instructions], system), lambda: build(instructions))
+    return cached((NAME, sources, FLAGS, INSTRUCTIONS[instructions], system), make)
 
 
 def load(instructions: str | None = None) -> Library:
@@ -103,9 +106,13 @@ def load(instructions: str | None = None) -> Library:
 
 @functools.cache
 def _load(instructions: str) -> Library:
-    """What is loaded is a private copy of the bytes that were hashed, so the cache may change meanwhile."""
     data = cached_build(instructions)
+    return Library(_link(data), instructions, hashlib.sha256(data).hexdigest())
+
+
+def _link(data: bytes) -> str:
+    """Load a private copy, so that what runs is what was hashed. Loading runs no vector instructions."""
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder) / NAME).write_bytes(data)
         ctypes.CDLL(str(path))  # never unloaded, so ONNX Runtime's dlopen finds it by this name
-    return Library(str(path), instructions, hashlib.sha256(data).hexdigest())
+    return str(path)

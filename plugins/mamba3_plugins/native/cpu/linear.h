@@ -3,6 +3,8 @@
 // So the weights are in memory once, and a step, which mostly waits for them, reads 16-bit ones in half the
 // time.
 #pragma once
+#include <initializer_list>
+
 #include "matrix.h"
 #include "tasks.h"
 
@@ -15,6 +17,7 @@ struct Linear {
   const float* bias;  // (columns), or null
   float* y;           // (rows, columns)
   i64 rows, columns, depth;
+  const float* residual;  // (rows, columns), or null
 };
 
 // A task takes this many outputs. Up to FEW_ROWS, transposing their weights would cost more than it saves.
@@ -38,10 +41,10 @@ void linear_panel(const Linear<T>& l, i64 first) {
       multiply({y, plain(x.from(0, k)), panel, l.rows, columns, depth, k > 0});
     }
   }
-  if (!l.bias) return;
-  for (i64 row = 0; row < l.rows; ++row)
-    for (i64 j = 0, left = columns; left > 0; j += LANES, left -= LANES)
-      store(y[row] + j, load(y[row] + j, left) + load(l.bias + first + j, left), left);
+  for (const Input addend : {Input{l.bias, 0}, Input{l.residual, l.columns}})
+    for (i64 row = 0; addend.data && row < l.rows; ++row)
+      for (i64 j = 0, left = columns; left > 0; j += LANES, left -= LANES)
+        store(y[row] + j, load(y[row] + j, left) + load(addend[row] + first + j, left), left);
 }
 
 template <class T>
@@ -51,6 +54,17 @@ void linear(const Linear<T>& l, const Threads& threads) {
         [&](i64 begin, i64 end) {
           for (i64 panel = begin; panel < end; ++panel) linear_panel(l, panel * PANEL_COLUMNS);
         });
+}
+
+inline void rms_norm(Output y, Input x, const float* weight, float epsilon, i64 rows, i64 width,
+                     const Threads& threads) {
+  share(threads, rows, 8 * width, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) {
+      const float scale = norm_scale(x[row], width, epsilon);
+      for (i64 j = 0, left = width; left > 0; j += LANES, left -= LANES)
+        store(y[row] + j, load(x[row] + j, left) * scale * load(weight + j, left), left);
+    }
+  });
 }
 
 }  // namespace mamba3::cpu

@@ -101,18 +101,20 @@ void dot_tile(const Dots<T>& d, i64 row, i64 column) {
   UNROLL for (int j = 0; j < COLUMNS; ++j) w[j] = d.w[column + least(j, count - 1)];
   Floats total[DOTS] = {};
   const auto add = [&](i64 k, i64 lanes) __attribute__((always_inline)) {
+    Floats inputs[ROWS];
+    UNROLL for (int i = 0; i < ROWS; ++i) inputs[i] = in_register(load(x[i] + k, lanes));
     UNROLL for (int j = 0; j < COLUMNS; ++j) {
-      const Floats weights = load(w[j] + k, lanes);
-      UNROLL for (int i = 0; i < ROWS; ++i) total[i * COLUMNS + j] += weights * load(x[i] + k, lanes);
+      const Floats weights = in_register(load(w[j] + k, lanes));
+      UNROLL for (int i = 0; i < ROWS; ++i) total[i * COLUMNS + j] += weights * inputs[i];
     }
   };
   // Rows are too short for the hardware's prefetcher, so fetch those of a later tile, in address order.
   constexpr int STEP_BYTES = COLUMNS * LANES * sizeof(T);
-  std::uintptr_t ahead = std::uintptr_t(w[0]) + DOTS * d.w.stride * sizeof(T);
+  std::uintptr_t ahead = std::uintptr_t(w[0]) + 2 * DOTS * d.w.stride * sizeof(T);
   i64 k = 0;
   for (; k + LANES <= depth; k += LANES, ahead += STEP_BYTES) {
     UNROLL for (int line = 0; line < STEP_BYTES; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line));
+      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
     }
     add(k, LANES);
   }

@@ -1,4 +1,4 @@
-// The ONNX Runtime custom operators Mamba3Scan and Mamba3Linear, in the domain `mamba3`.
+// The ONNX Runtime custom operators Mamba3Scan, Mamba3Linear and Mamba3Mixer, in the domain `mamba3`.
 //
 // Every input is checked before any state changes, and no exception leaves the library. A kernel object holds
 // nothing that changes, so one session may run on several threads, each with slots of its own.
@@ -16,6 +16,8 @@ namespace {
 constexpr uint32_t API_VERSION = 17;  // the first with KernelContext_ParallelFor
 constexpr auto ANY = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, FLOAT = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT;
 constexpr auto INT32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, INT64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+constexpr auto FLOAT16 = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
+               BFLOAT16 = ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16;
 
 const OrtApi* api;
 
@@ -103,31 +105,32 @@ class ScanKernel {
   explicit ScanKernel(const OrtKernelInfo* info) : ScanKernel(read_field(info)) {}
 
   void compute(OrtKernelContext* context) const {
-    const Tensor proj(context, 0), params(context, 1), slots(context, 2), lengths(context, 3),
-        pools(context, 4);
-    require(proj.rank == 3 && proj.shape[2] == layer_.width, "the first input must be in_proj's output");
-    require(params.has_shape({layer_.parameters}), "the second input must be the layer's parameters");
-    const i64 batch = proj.shape[0], time = proj.shape[1];
+    const Tensor proj(context, 0);
+    require(proj.rank == 3 && proj.shape[2] == layer.width, "the first input must be in_proj's output");
+    Scan call = read_call(context, proj.shape[0], proj.shape[1]);
+    call.proj = proj.as<float>(), call.out = proj.output_like(context, layer.H * layer.P);
+    scan(layer, call, threads_of(context));
+  }
+
+  // Inputs 1 to 4, checked.
+  Scan read_call(const OrtKernelContext* context, i64 batch, i64 time) const {
+    const Tensor params(context, 1), slots(context, 2), lengths(context, 3), pools(context, 4);
+    require(params.has_shape({layer.parameters}), "the second input must be the layer's parameters");
     require(slots.has_shape({batch}) && lengths.has_shape({batch}),
             "slots and lengths must have one entry a row");
     require(pools.rank == 2 && pools.shape[0] > pool_ && pools.shape[1] == sizeof(Pool) / sizeof(i64),
             "pools must have a row of 6 numbers for each layer");
-    Scan call = {proj.as<float>(),
-                 params.as<float>(),
-                 slots.as<int32_t>(),
-                 lengths.as<int32_t>(),
-                 {},
-                 nullptr,
-                 batch,
+    Scan call = {nullptr, params.as<float>(), slots.as<int32_t>(), lengths.as<int32_t>(), {}, nullptr, batch,
                  time};
     std::memcpy(&call.pool, pools.as<Pool>() + pool_, sizeof(Pool));
     check_rows(call);
-    call.out = proj.output_like(context, layer_.H * layer_.P);
-    scan(layer_, call, threads_of(context));
+    return call;
   }
 
+  const Layer layer;
+
  private:
-  explicit ScanKernel(const Field& field) : layer_(field.layer()), pool_(field.pool()) {}
+  explicit ScanKernel(const Field& field) : layer(field.layer()), pool_(field.pool()) {}
 
   static Field read_field(const OrtKernelInfo* info) {
     size_t size = 0;
@@ -140,7 +143,7 @@ class ScanKernel {
   void check_rows(const Scan& call) const {
     const Pool& pool = call.pool;
     require(pool.tag == PLAIN_POOL, "a row of pools must start with the tag M3POOL1");
-    require(pool.ssm && pool.k && pool.v && (pool.angle || !layer_.K), "pools holds a null address");
+    require(pool.ssm && pool.k && pool.v && (pool.angle || !layer.K), "pools holds a null address");
     std::vector<int32_t> used;
     for (i64 row = 0; row < call.batch; ++row) {
       require(call.lengths[row] >= 0 && call.lengths[row] <= call.time, "a length is outside 0 to time");
@@ -152,11 +155,50 @@ class ScanKernel {
     require(std::adjacent_find(used.begin(), used.end()) == used.end(), "two rows have the same slot");
   }
 
-  const Layer layer_;
   const i64 pool_;
 };
 
-// Inputs: x as (..., in), the weight as (out, in) in f32, f16 or bf16, and optionally a bias.
+// An optional input of this many floats, or null.
+const float* optional_floats(const OrtKernelContext* context, size_t index, i64 count) {
+  size_t inputs;
+  const OrtValue* value = nullptr;
+  check(api->KernelContext_GetInputCount(context, &inputs));
+  if (index < inputs) check(api->KernelContext_GetInput(context, index, &value));
+  if (!value) return nullptr;
+  const Tensor given(context, index);
+  require(given.has_shape({count}), "a bias or a norm's weight has the wrong size");
+  return given.as<float>();
+}
+
+// A linear layer's weight, as (out, in) in f32, f16 or bf16, and its bias if it has one.
+class Projection {
+ public:
+  Projection(const OrtKernelContext* context, size_t weight, size_t bias, i64 depth)
+      : weight_(context, weight) {
+    require(weight_.rank == 2 && weight_.shape[1] == depth,
+            "a weight must be (out, in), and its x (..., in)");
+    require(weight_.type == FLOAT || weight_.type == FLOAT16 || weight_.type == BFLOAT16,
+            "a weight must be f32, f16 or bf16");
+    bias_ = optional_floats(context, bias, columns());
+  }
+
+  i64 columns() const { return weight_.shape[0]; }
+
+  void apply(float* y, const float* x, i64 rows, const Threads& threads,
+             const float* residual = nullptr) const {
+    const auto run = [&](auto element) {
+      using T = decltype(element);
+      linear<T>({x, weight_.as<T>(), bias_, y, rows, columns(), weight_.shape[1], residual}, threads);
+    };
+    weight_.type == FLOAT ? run(float()) : weight_.type == FLOAT16 ? run(F16()) : run(BF16());
+  }
+
+ private:
+  const Tensor weight_;
+  const float* bias_;
+};
+
+// Inputs: x as (..., in), the weight, and optionally a bias.
 class LinearKernel {
  public:
   static constexpr const char* NAME = "Mamba3Linear";
@@ -166,30 +208,56 @@ class LinearKernel {
   explicit LinearKernel(const OrtKernelInfo*) {}
 
   void compute(OrtKernelContext* context) const {
-    const Tensor x(context, 0), weight(context, 1);
-    require(x.rank > 0 && weight.rank == 2 && x.shape[x.rank - 1] == weight.shape[1],
-            "the weight must be (out, in), and x (..., in)");
-    const i64 columns = weight.shape[0], depth = weight.shape[1];
-    size_t inputs;
-    check(api->KernelContext_GetInputCount(context, &inputs));
-    const float* bias = nullptr;
-    if (inputs > 2) {
-      const Tensor given(context, 2);
-      require(given.has_shape({columns}), "the bias must be (out)");
-      bias = given.as<float>();
-    }
+    const Tensor x(context, 0);
+    require(x.rank > 0, "x must have an axis");
+    const Projection projection(context, 1, 2, x.shape[x.rank - 1]);
     i64 rows = 1;
     for (size_t axis = 0; axis + 1 < x.rank; ++axis) rows *= x.shape[axis];
-    const auto run = [&](auto element) {
-      using T = decltype(element);
-      linear<T>({x.as<float>(), weight.as<T>(), bias, x.output_like(context, columns), rows, columns, depth},
-                threads_of(context));
-    };
-    if (weight.type == FLOAT) return run(float());
-    if (weight.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16) return run(F16());
-    require(weight.type == ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16, "the weight must be f32, f16 or bf16");
-    run(BF16());
+    projection.apply(x.output_like(context, projection.columns()), x.as<float>(), rows, threads_of(context));
   }
+};
+
+// out_proj(scan(in_proj(x))), optionally with an RMS norm before it and x added after it.
+// Inputs: x, the scan's other four, the two weights, and optionally the norm's weight and the two biases.
+class MixerKernel {
+ public:
+  static constexpr const char* NAME = "Mamba3Mixer";
+  static constexpr ONNXTensorElementDataType INPUTS[] = {FLOAT, FLOAT, INT32, INT32, INT64,
+                                                         ANY,   ANY,   FLOAT, FLOAT, FLOAT};
+  static constexpr size_t REQUIRED = 7;
+
+  explicit MixerKernel(const OrtKernelInfo* info) : scan_(info) {
+    check(api->KernelInfoGetAttribute_float(info, "epsilon", &epsilon_));
+    check(api->KernelInfoGetAttribute_int64(info, "residual", &residual_));
+  }
+
+  void compute(OrtKernelContext* context) const {
+    const Layer& layer = scan_.layer;
+    const Tensor x(context, 0);
+    require(x.rank == 3, "x must be (batch, time, features)");
+    const i64 rows = x.shape[0] * x.shape[1], features = x.shape[2], inner = layer.H * layer.P;
+    const Projection in(context, 5, 8, features), out(context, 6, 9, inner);
+    require(in.columns() == layer.width && (!residual_ || out.columns() == features),
+            "the weights do not fit the layer");
+    const float* norm = optional_floats(context, 7, features);
+    Scan call = scan_.read_call(context, x.shape[0], x.shape[1]);
+    float* y = x.output_like(context, out.columns());
+    if (rows == 0) return;
+
+    const Threads threads = threads_of(context);
+    float* proj = mixer_scratch.reserve(padded(rows * layer.width) + rows * most(features, inner));
+    call.proj = proj, call.out = proj + padded(rows * layer.width);  // which first holds the norm's result
+    if (norm)
+      rms_norm({call.out, features}, {x.as<float>(), features}, norm, epsilon_, rows, features, threads);
+    in.apply(proj, norm ? call.out : x.as<float>(), rows, threads);
+    scan(layer, call, threads);
+    out.apply(y, call.out, rows, threads, residual_ ? x.as<float>() : nullptr);
+  }
+
+ private:
+  const ScanKernel scan_;
+  float epsilon_;
+  int64_t residual_;
 };
 
 template <class Kernel>
@@ -218,7 +286,8 @@ constexpr OrtCustomOp describe() {
   return op;
 }
 
-constexpr OrtCustomOp OPERATORS[] = {describe<ScanKernel>(), describe<LinearKernel>()};
+constexpr OrtCustomOp OPERATORS[] = {describe<ScanKernel>(), describe<LinearKernel>(),
+                                     describe<MixerKernel>()};
 
 // Sessions point to the domain, so there is one, for as long as the process lives.
 __attribute__((noinline)) OrtStatus* add_domain(OrtSessionOptions* options, const OrtApi* found) {

@@ -73,7 +73,9 @@ struct OrtApi {
   OrtStatus* (*CreateCpuMemoryInfo)(OrtAllocatorType, OrtMemType, OrtMemoryInfo**) noexcept;
   void* unused_70[8];
   OrtStatus* (*GetAllocatorWithDefaultOptions)(OrtAllocator**) noexcept;
-  void* unused_79[8];
+  void* unused_79[6];
+  OrtStatus* (*KernelInfoGetAttribute_float)(const OrtKernelInfo*, const char* name, float*) noexcept;
+  OrtStatus* (*KernelInfoGetAttribute_int64)(const OrtKernelInfo*, const char* name, int64_t*) noexcept;
   OrtStatus* (*KernelInfoGetAttribute_string)(const OrtKernelInfo*, const char* name, char*,
                                               size_t*) noexcept;
   OrtStatus* (*KernelContext_GetInputCount)(const OrtKernelContext*, size_t*) noexcept;

@@ -6,13 +6,19 @@ ONNX Runtime installs protobuf, which keeps every field that is not declared her
 from __future__ import annotations
 
 import functools
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from google.protobuf import descriptor_pb2, message_factory
 
+from mamba3_plugins.tensorrt.fields import NAME
+
+LINEAR, MIXER = "Mamba3Linear", "Mamba3Mixer"  # our operators, beside the plugin's own
+STATEFUL = (NAME, MIXER)
 FLOAT, FLOAT16, BFLOAT16 = 1, 10, 16  # of `data_type`
 EXTERNAL = 1  # of `data_location`
-INT_ATTRIBUTE = 2  # of an attribute's `type`
+FLOAT_ATTRIBUTE, INT_ATTRIBUTE = 1, 2  # of an attribute's `type`
 
 # By message, each field's number and type in onnx.proto. A type in a list is repeated.
 _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
@@ -52,6 +58,56 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
 
 def parse_model(data: bytes) -> Any:
     return _classes()["mamba3.Model"].FromString(data)
+
+
+class Index:
+    """A graph's values by name: its constants, the node that makes each other, and how often each is read."""
+
+    def __init__(self, graph: Any) -> None:
+        self.graph = graph
+        self.constants = {tensor.name: tensor for tensor in graph.initializer}
+        self.makers = {name: node for node in graph.node for name in node.output}
+        self.uses = Counter(name for node in graph.node for name in reads(node))
+        self.uses.update(value.name for value in graph.output)
+
+    def made_by(self, name: str, op_type: str) -> Any:
+        """The node that makes this value, or None if it is of another type."""
+        node = self.makers.get(name)
+        return node if node is not None and node.op_type == op_type else None
+
+
+def attributes(node: Any) -> dict[str, Any]:
+    return {attribute.name: attribute for attribute in node.attribute}
+
+
+def numbers(node: Any) -> dict[str, float]:
+    return {one.name: one.i if one.type == INT_ATTRIBUTE else one.f for one in node.attribute}
+
+
+def bodies(node: Any) -> list[Any]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def reads(node: Any) -> Iterator[str]:
+    yield from node.input
+    for body in bodies(node):
+        for inner in body.node:
+            yield from reads(inner)
+
+
+def remove_unused(graph: Any) -> None:
+    makers = {name: node for node in graph.node for name in node.output if name}
+    needed, pending = set(), [value.name for value in graph.output]
+    pending += [node.output[0] for node in graph.node if node.op_type in STATEFUL]
+    while pending:
+        if (name := pending.pop()) in makers and name not in needed:
+            needed.add(name)
+            pending += reads(makers[name])
+    for index, node in reversed(list(enumerate(graph.node))):
+        for body in bodies(node):
+            remove_unused(body)
+        if needed.isdisjoint(node.output):
+            del graph.node[index]
 
 
 @functools.cache

@@ -77,6 +77,9 @@ constexpr i64 SHORT_ROW = 8;
 // Tokens times ranks in a chunk. Work within a chunk grows with it, and passes over S shrink.
 constexpr i64 CHUNK_ROWS = most(16, 2 * LANES);
 
+// How far ahead a step fetches S, which has left the cache since the last step unless the model is small.
+constexpr int PREFETCH_BYTES = 2048;
+
 // A thread's working memory. Rows are tokens times ranks, and are padded with zeros to whole vectors.
 struct Workspace {
   Workspace(const Layer& l, bool chunked) : tokens(most(1, CHUNK_ROWS / l.R)) {
@@ -131,10 +134,42 @@ class Head {
     recall(alpha * gate(t, l.carry));
     keys(t, w.k.from(l.R), w.q);
     values(x(t), gate(t, l.gamma), w.v.from(l.R));
-    multiply({ssm, transposed(w.v), w.k, l.P, l.N, 2 * l.R, true, alpha});
-    dots<float>({w.y, w.q, ssm, l.R, l.P, l.N});
+    if (l.R == 1) {
+      update_and_read(alpha);
+    } else {
+      multiply({ssm, transposed(w.v), w.k, l.P, l.N, 2 * l.R, true, alpha});
+      dots<float>({w.y, w.q, ssm, l.R, l.P, l.N});
+    }
     finish(t, w.y);
     remember(t, w.k.from(l.R));
+  }
+
+  // The step's two products for rank 1, in one pass over S, since a tile of depth 2 is mostly overhead.
+  void update_and_read(float alpha) {
+    const i64 P = l.P, N = l.N;
+    const float *k0 = w.k[0], *k1 = w.k[1], *q = w.q[0], *v0 = w.v[0], *v1 = w.v[1];
+    float* s = ssm.data;
+    for (i64 first = 0; first < P; first += LANES) {
+      Floats reads[LANES];
+      UNROLL for (int i = 0; i < LANES; ++i) reads[i] = Floats{};
+      for (i64 p = first; p < least(P, first + LANES); ++p, s += N) {
+        const float before = v0[p], now = v1[p];
+        const auto update = [&](i64 n, i64 count, Floats& read) __attribute__((always_inline)) {
+          const Floats next = load(s + n, count) * alpha + load(k0 + n) * before + load(k1 + n) * now;
+          store(s + n, next, count);
+          read += next * load(q + n);
+        };
+        Floats even = {}, odd = {};
+        i64 n = 0;
+        for (; n + 2 * LANES <= N; n += 2 * LANES) {
+          __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(s + n) + PREFETCH_BYTES));
+          update(n, LANES, even), update(n + LANES, LANES, odd);
+        }
+        for (; n < N; n += LANES) update(n, N - n, even);
+        reads[p - first] = even + odd;
+      }
+      store(w.y[0] + first, sums(reads));
+    }
   }
 
   // A token's update enters S with all the weight that it will get: its gamma, and the next token's carry.
@@ -286,7 +321,7 @@ class Head {
 inline void scan(const Layer& l, const Scan& call, const Threads& threads) {
   const i64 tokens = call.batch * call.time, inner = l.H * l.P;
   if (tokens == 0) return;
-  float* prepared = call_scratch.reserve(tokens * l.prepared_width);
+  float* prepared = scan_scratch.reserve(tokens * l.prepared_width);
   share(threads, tokens, 8 * l.prepared_width, [&](i64 begin, i64 end) {
     for (i64 i = begin; i < end; ++i) {
       if (i % call.time < call.lengths[i / call.time])

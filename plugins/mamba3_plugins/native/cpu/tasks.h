@@ -63,7 +63,7 @@ class Scratch {
   i64 size_ = 0;
 };
 
-// The calling thread's is read by all of a call's tasks, and each task has its own thread's to itself.
-static thread_local Scratch call_scratch, task_scratch;
+// A call's tasks share the first two of the calling thread's. Each task has its own thread's third to itself.
+static thread_local Scratch mixer_scratch, scan_scratch, task_scratch;
 
 }  // namespace mamba3::cpu

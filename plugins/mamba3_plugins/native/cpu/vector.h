@@ -114,6 +114,14 @@ INLINE void store(float* to, Floats v, i64 count) {
 #endif
 }
 
+// Stops GCC from loading a value again for each multiply-add that uses it.
+INLINE Floats in_register(Floats v) {
+#if defined(__x86_64__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 // Lane i of the result is lane FROM(i) of a and b laid end to end.
 template <int (*FROM)(int), int... LANE>
 INLINE Floats shuffle(Floats a, Floats b, std::integer_sequence<int, LANE...>) {
