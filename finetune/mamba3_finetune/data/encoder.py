@@ -30,6 +30,7 @@ _MASK_KEY = re.compile(r"(?<!attention_)masks?$|^(loss|token)_weights?$|^seq_len
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _HOW_TO_MARK = 'only "completion" beside "prompt", or "labels" or a mask beside "input_ids", marks an answer'
 _PACKED = "that pack several sequences, each of which would see those before it: give one in each row"
+_NO_TEMPLATE = 'of strings, which get no chat template unless the columns are "instruction" and "output"'
 _TODAY = datetime(2025, 1, 1)  # for templates that state the date, since a run must repeat on another day
 
 
@@ -72,6 +73,7 @@ class Encoder:
         elif "text" in left and "completion" not in left:
             runs = list(self.document(in_blocks(text(left, "text"))))
         elif "completion" in left and list not in (type(left.get("prompt")), type(left["completion"])):
+            notes += [_NO_TEMPLATE] * (self._given_template is not None)
             runs = self._pair(text(left, "prompt"), text(left, "completion"))
         elif "completion" in left or left.keys() & CHAT_KEYS:
             runs = self._chat(chat_row(left), notes)

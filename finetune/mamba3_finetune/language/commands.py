@@ -81,9 +81,9 @@ def finetune(
     `fit` describes `resume`, `on_step`, the result and the errors of a run. A bad option, data file or
     checkpoint raises ValueError or OSError before anything is written.
     """
+    if adapter is not None and (given := [k for k in options if k.startswith("lora_") and options[k]]):
+        raise ValueError(f"an adapter that is trained further keeps its own settings: leave out {given[0]}")
     o, columns = Options(**options), Columns(text_column, prompt_column, completion_column, messages_column)
-    if adapter is not None and o.lora_rank:
-        raise ValueError("an adapter that is trained further keeps its rank and layers: leave out lora_rank")
     device = choose_device(o.device)
     precision = choose_precision(o.precision, device)
     files, held_out_files = _files(data, "data"), _files(eval_data)

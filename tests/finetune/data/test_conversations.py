@@ -125,6 +125,11 @@ def test_every_layout_gives_the_same_conversation(row):
     assert shown(row) == turns + "C<|IM_END|>\n"
 
 
+def test_a_template_that_a_row_does_not_get_is_warned_of():
+    _, notes = Encoder(BYTES.tokenizer, 256, template="chatml").row({"prompt": "a", "completion": "b"})
+    assert "no chat template" in notes[0]
+
+
 def test_alpaca_needs_no_template():
     row = {"instruction": "a", "input": "b", "output": "c"}
     assert shown(row, None) == "### instruction:\na\n\n### input:\nb\n\n### response:\nC"
