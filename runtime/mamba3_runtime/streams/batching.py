@@ -66,17 +66,24 @@ class FrameBatcher:
     def check(self, given: Iterable[Any]) -> tuple[list[Any], list[int]]:
         checked = [check_inputs(self._manifest, inputs, self._backend.queue) for inputs in given]
         check_total(sum(lengths := [length for _, length in checked]))
+        self._check_longest(max(lengths, default=0))
         return [row for row, _ in checked], lengths
+
+    def _check_longest(self, time: int) -> None:
+        if (
+            self._manifest.whole_calls
+            and (max_time := self._backend.max_time) is not None
+            and time > max_time
+        ):
+            raise ValueError(
+                f"this module's calls can't be cut, and {time} frames are more than the engine's "
+                f"{max_time}: build it with a larger --prefill-tokens"
+            )
 
     def plan(self, lengths: Sequence[int], last_only: bool) -> Iterator[list[Piece]]:
         manifest, tokens = self._manifest, self._backend.block_tokens
         if manifest.whole_calls:
-            longest, max_time = max(lengths, default=0), self._backend.max_time
-            if max_time is not None and longest > max_time:
-                raise ValueError(
-                    f"this module's calls can't be cut, and {longest} frames are more than the engine's "
-                    f"{max_time}: build it with a larger --prefill-tokens"
-                )
+            self._check_longest(longest := max(lengths, default=0))
             tokens = max(tokens, longest)
         # A head that reads the last frame, or a pass that runs backwards, would read padding.
         exact = manifest.whole_calls or any(spec.per == "call" for spec in manifest.outputs)

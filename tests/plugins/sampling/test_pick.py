@@ -8,8 +8,9 @@ import torch
 
 from mamba3_model.ops import gpu
 from mamba3_plugins.cuda import compiler
-from mamba3_plugins.pools import move_state
+from mamba3_plugins.pools import PackedForm, PlainLayout, copy_bytes, find_non_finite, move_state
 from mamba3_plugins.sampling import pick as pick_plan
+from mamba3_plugins.state import StateSpec
 from mamba3_runtime.text.sampling import GREEDY, Draw, pick
 from tests.kernels import bench  # noqa: F401
 
@@ -59,7 +60,9 @@ def test_pick_reports_any_logit_that_is_not_finite(bench):  # noqa: F811
 
 @pytest.mark.parametrize("arch", [75, 87, 120])
 def test_they_compile(arch):
-    for plan in (pick_plan(1, 128256, 128256), move_state(1, 1, False)):
+    packing = PackedForm([PlainLayout((StateSpec("history", (3,)),))]).plan
+    copies = move_state(1, 1, False), copy_bytes(1), find_non_finite("float32", 1, 1), packing
+    for plan in (pick_plan(1, 128256, 128256), *copies):
         for kernel in plan.kernels:
             code, report = compiler.compile_kernel(kernel, arch)
             assert code and "0 bytes spill stores" in report
