@@ -1,7 +1,8 @@
 """Upstream's inference cache, which a call updates in place, and what that means for gradients.
 
 Activation checkpointing runs a call again in the backward pass, when the cache has moved on. So each call
-under autograd records the state that it started from, and its second run starts from that record.
+under autograd records the state that it started from, and its second run starts from that record. The records
+belong to the layer, since by then the cache may have been replaced.
 """
 
 from __future__ import annotations
@@ -26,47 +27,54 @@ _TRUNCATED += _USE_STREAM
 class _Call:
     checksum: Tensor  # of its input, by which its second run finds it
     state: list[Tensor] | None
+    cache: int  # the id of the cache's first tensor
     replayed: bool = False
 
 
 @dataclass
 class _History:
     calls: WeakSet[_Call] = field(default_factory=WeakSet)  # each lives as long as its autograd graph
-    latest: _Call | None = None  # a frozen layer has no graph, and may still be in a checkpointed region
-    continued: bool = False  # some call has started from the cache, not from zero
+    continued: bool = False  # some call has started from a cache, not from zero
+
+
+@dataclass
+class _LastWrite:
+    call: _Call  # kept alive, since a frozen layer has no graph, and may still be in a checkpointed region
     detached: bool = False  # the cache holds a state that had a gradient
 
 
-_histories = WeakIdKeyDictionary()  # by a cache's first tensor
+_histories = WeakIdKeyDictionary()  # by layer
+_last_writes = WeakIdKeyDictionary()  # by a cache's first tensor, if autograd was on
 
 
-def advance(stream: Stream, u: Tensor, cache: Sequence[Tensor], fresh: bool) -> Tensor:
+def advance(layer: object, stream: Stream, u: Tensor, cache: Sequence[Tensor], fresh: bool) -> Tensor:
     """Run `stream` from `cache`, or from zero if `fresh`, and write the next state into `cache`."""
     if torch.compiler.is_compiling():
         if torch.is_grad_enabled():
-            return torch.compiler.disable(_advance)(stream, u, cache, fresh)
+            return torch.compiler.disable(_advance)(layer, stream, u, cache, fresh)
         return _store(cache, *stream(u, None if fresh else cache))
-    return _advance(stream, u, cache, fresh)
+    return _advance(layer, stream, u, cache, fresh)
 
 
-def _advance(stream: Stream, u: Tensor, cache: Sequence[Tensor], fresh: bool) -> Tensor:
-    history = _histories.setdefault(cache[0], _History())
-    history.continued |= not fresh
+def _advance(layer: object, stream: Stream, u: Tensor, cache: Sequence[Tensor], fresh: bool) -> Tensor:
+    history = _histories.setdefault(layer, _History())
     if not torch.is_grad_enabled():
-        history.latest, history.detached = None, False
+        history.continued |= not fresh
+        _last_writes.pop(cache[0], None)
         return _store(cache, *stream(u, None if fresh else cache))
     weights = torch.arange(1, u.numel() + 1, device=u.device, dtype=torch.float32).sin()
     checksum = (u.detach().flatten() * weights).nan_to_num().sum()
     if ModuleTracker().is_bw:
-        return stream(u, _recorded_state(history, checksum))[0]
-    call = _Call(checksum, None if fresh else [part.clone() for part in cache])
+        return stream(u, _recorded_state(history, checksum, id(cache[0])))[0]
+    history.continued |= not fresh
+    call = _Call(checksum, None if fresh else [part.clone() for part in cache], id(cache[0]))
     y, after = stream(u, call.state)
     if y.grad_fn is not None:
         y.grad_fn.metadata["mamba3_call"] = call  # type: ignore[index]
-        if history.detached and not fresh:
+        if not fresh and (last := _last_writes.get(cache[0])) and last.detached:
             y.register_hook(lambda _: warnings.warn(_TRUNCATED, RuntimeWarning, stacklevel=1))
     history.calls.add(call)
-    history.latest, history.detached = call, any(part.requires_grad for part in after)
+    _last_writes[cache[0]] = _LastWrite(call, any(part.requires_grad for part in after))
     return _store(cache, y, after)
 
 
@@ -76,8 +84,9 @@ def _store(cache: Sequence[Tensor], y: Tensor, after: Sequence[Tensor]) -> Tenso
     return y
 
 
-def _recorded_state(history: _History, checksum: Tensor) -> list[Tensor] | None:
+def _recorded_state(history: _History, checksum: Tensor, cache: int) -> list[Tensor] | None:
     matches = [call for call in history.calls if torch.equal(call.checksum, checksum)]
+    matches = [call for call in matches if call.cache == cache] or matches
     matches = [call for call in matches if not call.replayed] or matches
     if len(matches) == 1:
         matches[0].replayed = True

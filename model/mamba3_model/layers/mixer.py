@@ -221,14 +221,15 @@ class Mamba3(nn.Module):
         fresh = inference_params.seqlen_offset == 0
         if self.layer_idx not in cache or (fresh and len(cache[self.layer_idx][0]) != rows):
             cache[self.layer_idx] = self.allocate_inference_cache(rows)
-        return advance(functools.partial(self.stream, cu_seqlens=cu_seqlens), u, cache[self.layer_idx], fresh)
+        stream = functools.partial(self.stream, cu_seqlens=cu_seqlens)
+        return advance(self, stream, u, cache[self.layer_idx], fresh)
 
     def step(
         self, u: Tensor, angle_state: Tensor, ssm_state: Tensor, k_state: Tensor, v_state: Tensor, **_: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """Upstream's call for one token, (batch, d_model): the output, and the state, updated in place."""
         state = angle_state, ssm_state, k_state, v_state
-        y = advance(self.stream, u[:, None] if u.ndim == 2 else u, state, fresh=False)
+        y = advance(self, self.stream, u[:, None] if u.ndim == 2 else u, state, fresh=False)
         return y[:, 0] if u.ndim == 2 else y, *state
 
     def allocate_inference_cache(

@@ -1,6 +1,7 @@
 """Gradients through upstream's in-place cache: right, or said to be otherwise."""
 
 import copy
+import functools
 import warnings
 from types import SimpleNamespace
 
@@ -89,3 +90,29 @@ def test_a_gradient_that_stops_at_the_cache_is_warned_of(layer, by_step):
         state = other.stream(inputs[0])[1]
     want = torch.autograd.grad(other.stream(inputs[1], state)[0].sin().sum(), list(other.parameters()))
     assert_same(got[1 : 1 + len(want)], want)
+
+
+def two_documents(layer, inputs, reentrant=None):
+    """One backward pass, after the cache of the first document has been replaced."""
+    params = SimpleNamespace(seqlen_offset=0, key_value_memory_dict={})
+
+    def call(u):
+        u, plain = u.clone().requires_grad_(), functools.partial(layer, inference_params=params)
+        return (plain(u) if reentrant is None else checkpoint(plain, u, use_reentrant=reentrant)).sin().sum()
+
+    layer.zero_grad()
+    with torch.no_grad():
+        layer(inputs[0], inference_params=params)
+    params.seqlen_offset = inputs[0].shape[1]
+    loss = call(inputs[1])
+    params.seqlen_offset, params.key_value_memory_dict = 0, {}
+    sum(map(call, inputs[2:]), loss).backward()
+    return [p.grad for p in layer.parameters()]
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_a_cache_that_is_replaced_before_the_backward_pass(layer, count):
+    inputs = chunks(layer, 5, 4, 3)[:count]
+    assert_same(two_documents(layer, inputs, False), two_documents(layer, inputs))
+    with pytest.raises(RuntimeError, match=r"use_reentrant=True"):
+        two_documents(layer, inputs, True)
