@@ -5,10 +5,12 @@ from __future__ import annotations
 import dataclasses
 import json
 import math
+import operator
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from onnx.defs import OpSchema
@@ -16,6 +18,7 @@ from onnxscript import opset18, values
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
+from mamba3_export.trace.size_guards import Untraceable
 from mamba3_plugins.scan.shape import LayerShape
 
 op: Any = opset18  # its annotations describe run-time tensors, not the symbolic ones of a trace
@@ -64,6 +67,12 @@ def _atan2(y: Any, x: Any) -> Any:
     return op.Where(negative(y), op.Neg(angle), angle)
 
 
+def _floor_divide(a: Any, b: Any) -> Any:
+    """Of sizes. The default rounds towards zero, which breaks the ceiling -(-a // b)."""
+    a, b = (op.Constant(value_int=x) if isinstance(x, int) else x for x in (a, b))
+    return op.Div(op.Sub(a, op.Mod(a, b)), b)
+
+
 def _angle(input: Any) -> Any:
     """A complex angle's translation has atan2's fault, and the table takes none for complex inputs."""
     return torch.atan2(*torch.view_as_real(input).unbind(-1)[::-1]) if input.is_complex() else input.angle()
@@ -79,6 +88,49 @@ def _adaptive_avg_pool(input: Any, output_size: Any, axes: int) -> Any:
             windows = ((at + count > edge) & (at < edge + length)).to(input.dtype)
             input = (input.movedim(axis, -1) @ (windows / windows.sum(0))).movedim(-1, axis)
     return input
+
+
+def _interpolate(input: Any, size: Any = None, scale_factor: Any = None, **options: Any) -> Any:
+    """Resize rounds otherwise than PyTorch, and so picks a neighbouring frame at some lengths."""
+    result, mode = F.interpolate(input, size, scale_factor, **options), options.get("mode", "nearest")
+    factors = scale_factor if isinstance(scale_factor, Sequence) else [scale_factor] * (input.ndim - 2)
+    for length, factor in zip(input.shape[2:], factors, strict=True):
+        if factor is not None and not isinstance(length, int):
+            _check_factor(factor)
+    if mode == "area":
+        return _adaptive_avg_pool(input, result.shape[2:], input.ndim - 2)
+    if mode not in ("nearest", "nearest-exact") or all(factor in (1, 2, 4, 8) for factor in factors):
+        return result
+    for axis, factor in enumerate(factors, 2):
+        before, after = (torch.full((), x.shape[axis]).float() for x in (input, result))
+        step = before / after if factor is None or options.get("recompute_scale_factor") else 1 / factor
+        at = torch.arange(result.shape[axis]).float() + 0.5 * (mode == "nearest-exact")
+        input = input.index_select(axis, (at * step).minimum(before - 1).long())
+    return input
+
+
+def _check_factor(factor: float) -> None:
+    """PyTorch scales a length in float64, and a graph in float32."""
+    lengths = np.arange(1 << 16)
+    if (
+        wrong := lengths[np.floor(lengths * factor) != np.floor(np.float32(lengths) * np.float32(factor))]
+    ).size:
+        raise Untraceable(
+            f"a graph would round interpolate's scale_factor={factor} to another length than PyTorch does, "
+            f"first at {wrong[0]} frames: give size= in whole numbers, such as time * 7 // 5"
+        )
+
+
+def _max_pool1d(
+    input: Any, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, **options: Any
+) -> Any:
+    """In two dimensions, since the default freezes the length."""
+
+    def pair(first: int, size: Any) -> tuple[int, int]:
+        return first, size[0] if isinstance(size, Sequence) else size
+
+    sizes = pair(1, kernel_size), pair(1, stride or kernel_size), pair(0, padding), pair(1, dilation)
+    return F.max_pool2d(input.unsqueeze(-2), *sizes, **options).squeeze(-2)
 
 
 def _chunk(input: Any, chunks: int, dim: int = 0) -> Any:
@@ -117,11 +169,14 @@ _REWRITES: dict[Any, Any] = {
     torch.Tensor.split: _split,
     torch.angle: _angle,
     torch.Tensor.angle: _angle,
+    F.interpolate: _interpolate,
+    F.max_pool1d: _max_pool1d,
     F.adaptive_avg_pool1d: partial(_adaptive_avg_pool, axes=1),
     F.adaptive_avg_pool2d: partial(_adaptive_avg_pool, axes=2),
 }
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.mamba3.scan.default: _scan,
+    operator.floordiv: _floor_divide,
     torch.ops.aten.atan2.default: _atan2,
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.rms_norm.default: _rms_norm,

@@ -32,14 +32,41 @@ def test_atan2_on_the_axes(tmp_path):
         np.testing.assert_allclose(got[name], want[name], rtol=0, atol=1e-6)
 
 
+def test_operations_that_are_wrong_at_a_few_lengths_by_default(tmp_path):
+    def function(m, x):
+        h, time = x.mT, x.shape[1]
+        return {
+            "h": m.mixer(x[:, :2])[:, -1],
+            "restored": F.interpolate(h[..., ::3], size=time).mT,
+            "resized": F.interpolate(h, size=50),
+            "centred": F.interpolate(h[:, None], size=(3, 50), mode="nearest-exact"),
+            "tripled": F.interpolate(h, scale_factor=3).mT,
+            "scaled": F.interpolate(h, scale_factor=1.75).mean(-1),
+            "area": F.interpolate(h, size=5, mode="area"),
+            "pooled": F.max_pool1d(h, 3, 2, 1).mT,
+            "ceiling": x * -(-time // 100),
+            "negative": x * ((400 - time) // 100),
+        }
+
+    module = Chain(function)
+    with Runtime.load(export(module, tmp_path, X, whole_sequence=True), device="cpu") as runtime:
+        stream = runtime.open()
+        for time in (1, 2, 45, 85, 94, 100, 101, 166, 450, 604):
+            inputs = zoo.sequence(module, time)
+            got = stream.feed(inputs)
+            for name, want in zoo.offline(module, inputs).items():
+                assert error(got[name], want) < 1e-4, (name, time)
+
+
 def waveform(m, x, **options):
     spectrum = torch.view_as_complex(m.mixer(x).unflatten(2, (4, 2))).transpose(1, 2)
     return torch.istft(spectrum, 6, **options)[:, : x.shape[1]]
 
 
 CAUSES = {
+    r"scale_factor=1.4 .* at 45 frames": lambda m, x: F.interpolate(m.mixer(x).mT, scale_factor=1.4).mean(-1),
     r"torch\S*\.istft depends on .* length": lambda m, x: waveform(m, x, hop_length=2, length=x.shape[1]),
-    r"max_pool1d depends on .* length": lambda m, x: F.max_pool1d(m.mixer(x).mT, 2).mT,
+    r"linspace depends on .* length": lambda m, x: m.mixer(x) * torch.linspace(0, 1, x.shape[1])[:, None],
     r"can't export .*aten\.kthvalue": lambda m, x: m.mixer(x).kthvalue(2).values,
     r"can't export .*data-dependent": lambda m, x: m.mixer(x if x.sum() < 1e9 else -x),
     r"can't run .* comes from .*self\.function": lambda m, x: waveform(m, x, hop_length=1, center=False),
