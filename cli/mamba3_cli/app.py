@@ -9,7 +9,20 @@ from typing import Annotated
 
 import typer
 
-from mamba3_cli import bench, build, doctor, eval, export, finetune, generate, merge, serve, triton, verify
+from mamba3_cli import (
+    bench,
+    build,
+    doctor,
+    eval,
+    export,
+    finetune,
+    generate,
+    merge,
+    onnx,
+    serve,
+    triton,
+    verify,
+)
 
 # The extra that installs each optional module.
 _EXTRAS = {"torch": "export", "onnx": "export", "onnx_ir": "export", "onnxscript": "export"}
@@ -19,7 +32,7 @@ _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "promet
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-for _module in (export, build, verify, generate, bench, finetune, eval, merge, serve, triton, doctor):
+for _module in (export, build, verify, generate, bench, finetune, eval, merge, onnx, serve, triton, doctor):
     app.command(_module.__name__.rpartition(".")[2], cls=getattr(_module, "Command", None))(_module.command)
 
 

@@ -10,6 +10,7 @@ from mamba3_export.triton_repository import export_triton
 if TYPE_CHECKING:
     from mamba3_export.exporter import export, export_checkpoint
     from mamba3_export.module_weights import load_weights, save_weights
+    from mamba3_export.onnx.portable import export_onnx
 
 __all__ = [
     "BuildError",
@@ -18,6 +19,7 @@ __all__ = [
     "build",
     "export",
     "export_checkpoint",
+    "export_onnx",
     "export_triton",
     "load_weights",
     "save_weights",
@@ -38,4 +40,8 @@ def __getattr__(name: str) -> Any:
         from mamba3_export import module_weights
 
         return getattr(module_weights, name)
+    if name == "export_onnx":
+        from mamba3_export.onnx.portable import export_onnx
+
+        return export_onnx
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

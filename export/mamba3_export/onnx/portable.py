@@ -1,0 +1,161 @@
+"""A bundle as one ONNX file of standard operators, for other runtimes. It needs no torch."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common as passes
+from onnxscript import optimizer
+
+from mamba3_export import ExportError
+from mamba3_export.checks.portable import check_file
+from mamba3_export.onnx import loops
+from mamba3_export.onnx.builder import Builder
+from mamba3_files import atomic_file
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import GRAPH, MANIFEST, STEP_GRAPH, WEIGHTS, Manifest
+from mamba3_runtime.text.sampling import is_whole
+
+MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
+MAX_NODES = 200_000  # after unrolling
+MAX_FRAMES = 1 << 20  # batch times frames
+_FLOAT16 = ir.DataType.FLOAT16
+
+
+def export_onnx(
+    bundle: str | os.PathLike[str],
+    path: str | os.PathLike[str],
+    *,
+    batch: int | None = None,
+    frames: int | None = None,
+) -> Path:
+    """Write a bundle's graph and weights as one ONNX file, checked against the bundle, and return its path.
+
+    Args:
+        bundle: A folder that `export` wrote.
+        path: The file to write or replace.
+        batch: The one batch size that the file takes. The default is any.
+        frames: The one length that it takes. With `batch`, all shapes are fixed and there is no control flow.
+
+    Raises:
+        ExportError: The model does not fit such a file, or the file differs from the bundle.
+        ValueError: A size is invalid, or the bundle is damaged.
+        OSError: `path` can't be written.
+    """
+    source, target = Bundle(bundle), Path(path).expanduser()
+    manifest = source.manifest
+    frames = _check_sizes(manifest, batch, frames)
+    if target.exists() and any(target.samefile(source.path / name) for name in (*manifest.files, MANIFEST)):
+        raise FileExistsError(f"{target} is part of the bundle: give another name")
+    model = _with_weights(source, STEP_GRAPH if frames == 1 and STEP_GRAPH in manifest.files else GRAPH)
+    _fix_shapes(model.graph, manifest, batch, frames)
+    _refine_softplus(model.graph)
+    _rewrite_loops(model)
+    if batch and frames and (node := _control_flow(model.graph)):
+        raise ExportError(
+            f"no file was written: the model needs control flow even at fixed shapes ({node.op_type} "
+            f"{node.name!r}): write its torch.cond with torch.where, or leave out --batch"
+        )
+    model.metadata_props["mamba3.manifest"] = json.dumps(dataclasses.asdict(manifest))
+    with atomic_file(target) as temporary:
+        onnx.save(ir.to_proto(model), temporary, format="protobuf")
+        del model
+        check_file(source, temporary, batch, frames)
+    return target
+
+
+def _check_sizes(manifest: Manifest, batch: int | None, frames: int | None) -> int | None:
+    """The length to fix, which a bundle of fixed shapes has already."""
+    for name, size in (("batch", batch), ("frames", frames)):
+        if size is not None and (not is_whole(size) or size < 1):
+            raise ValueError(f"{name} must be a whole number, at least 1, not {size!r}")
+    if manifest.fixed_shapes:
+        if frames not in (None, manifest.min_frames):
+            raise ValueError(f"this bundle fixes the shape of {manifest.timed_input!r}: leave out frames")
+        return manifest.min_frames
+    if (frames or manifest.min_frames) < manifest.min_frames:
+        raise ValueError(f"input {manifest.timed_input!r} needs at least {manifest.min_frames} frames")
+    if (batch or 1) * (frames or 1) > MAX_FRAMES:
+        raise ValueError(f"batch times frames must be at most {MAX_FRAMES}")
+    return frames
+
+
+def _with_weights(bundle: Bundle, name: str) -> ir.Model:
+    """bfloat16 becomes float32, since few runtimes know it."""
+    model = ir.from_proto(onnx.load_from_string(bundle.read(name)))
+    stored = {
+        value: tensor
+        for value in model.graph.initializers.values()
+        if isinstance(tensor := value.const_value, ir.ExternalTensor)
+    }
+    if (size := sum(x.size * (2 if x.dtype == _FLOAT16 else 4) for x in stored.values())) > MAX_BYTES:
+        advice = "use the bundle's model.onnx" if bundle.manifest.dtype == "f16" else "export it as f16"
+        raise ExportError(
+            f"no file was written: the weights take {size / 2**30:.1f} GiB, and one ONNX file holds "
+            f"less than 2: {advice}"
+        )
+    data = bundle.map(WEIGHTS)
+    for value, tensor in stored.items():
+        array = np.ndarray(tensor.shape.numpy(), tensor.dtype.numpy(), data, tensor.offset or 0)
+        array = array if tensor.dtype == _FLOAT16 else array.astype(np.float32, copy=False)
+        value.const_value = ir.tensor(array, name=value.name)
+        value.dtype = value.const_value.dtype
+    return model
+
+
+def _fix_shapes(graph: ir.Graph, manifest: Manifest, batch: int | None, frames: int | None) -> None:
+    sizes = {"batch": batch, "time": frames, "count": frames and 1}  # `count` is that of the positions
+    sizes |= {f"batch_x{layer.rows}": batch and batch * layer.rows for layer in manifest.layers}
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = ir.Shape([sizes.get(str(axis)) or axis for axis in value.shape or ()])
+
+
+def _refine_softplus(graph: ir.Graph) -> None:
+    """OpenVINO's is log(1 + exp(x)), which gets a small dt wrong by 1e-4 of itself or more.
+
+    Below -2 we use the series of 2 atanh(z), where z = exp(x) / (2 + exp(x)), which is exact in float32.
+    """
+    for node in [node for node in graph if node.op_type == "Softplus"]:
+        g, x = Builder(f"{node.name}/refined"), node.inputs[0]
+        z = g.Sigmoid(g.Sub(x, math.log(2)))
+        square = g.Mul(z, z)
+        series = g.Mul(z, g.Add(2.0, g.Mul(square, g.Add(2 / 3, g.Mul(square, 2 / 5)))))
+        g.replace(node, [g.Where(g.Less(x, -2.0), series, g.Softplus(x))])
+
+
+def _simplify(model: ir.Model) -> None:
+    """Infer every shape, and compute what depends only on shapes and small weights."""
+    optimizer.fold_constants(model, onnx_shape_inference=True)
+    ir.passes.Sequential(
+        passes.RemoveUnusedNodesPass(),
+        passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0),
+        passes.DeduplicateInitializersPass(),
+    )(model)
+
+
+def _rewrite_loops(model: ir.Model) -> None:
+    """Unroll those whose length is known. That can reveal the length of later ones."""
+    for scan in loops.scans(model.graph):
+        loops.declare_types(scan)
+    _simplify(model)
+    while known := {scan: n for scan in loops.scans(model.graph) if (n := loops.iterations(scan))}:
+        if len(model.graph) + sum(n * len(loops.body_of(scan)) for scan, n in known.items()) > MAX_NODES:
+            raise ExportError(
+                f"no file was written: without loops it would have over {MAX_NODES} nodes: give fewer frames"
+            )
+        for scan, count in known.items():
+            loops.unroll(scan, count)
+        _simplify(model)
+    for scan in loops.scans(model.graph):
+        loops.pass_captured_values(scan)
+
+
+def _control_flow(graph: ir.Graph) -> ir.Node | None:
+    return next((node for node in graph if node.op_type in ("If", "Loop", "Scan")), None)
