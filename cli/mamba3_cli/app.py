@@ -18,6 +18,7 @@ from mamba3_cli import (
     finetune,
     generate,
     merge,
+    native,
     onnx,
     serve,
     triton,
@@ -32,7 +33,8 @@ _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "promet
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-for _module in (export, build, verify, generate, bench, finetune, eval, merge, onnx, serve, triton, doctor):
+_MODELS = (export, build, verify, generate, bench, finetune, eval, merge)
+for _module in (*_MODELS, onnx, native, serve, triton, doctor):
     app.command(_module.__name__.rpartition(".")[2], cls=getattr(_module, "Command", None))(_module.command)
 
 

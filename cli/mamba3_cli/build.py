@@ -23,6 +23,13 @@ def command(
     ] = None,
     rtx: Annotated[bool, typer.Option("--rtx", help="Use TensorRT-RTX, even if TensorRT is here.")] = False,
     device: Annotated[str, typer.Option(help="cuda or cuda:N.")] = "cuda",
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", help="Write the engine to this file, not into the bundle."),
+    ] = None,
+    state_io: Annotated[
+        bool, typer.Option("--state-io", help="Make the state inputs and outputs. Needs --output.")
+    ] = False,
 ) -> None:
     """Build a TensorRT engine for this GPU, and keep it in the bundle if it matches the reference."""
     from mamba3_export import build
@@ -38,8 +45,10 @@ def command(
             rtx=rtx,
             device=device,
             progress=progress,
+            output=output,
+            state_io=state_io,
         )
-    print(f"{bundle} has an engine: {verdict.detail}")
+    print(f"{output} is an engine" if output else f"{bundle} has an engine", verdict.detail, sep=": ")
 
 
 @contextmanager

@@ -86,7 +86,16 @@ def test_it_replaces_only_its_own_work(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "option", [{"name": "../a"}, {"device": "gpu"}, {"max_sequences": 0}, {"idle_seconds": 0}]
+    "option",
+    [
+        {"name": "../a"},
+        {"device": "gpu"},
+        {"max_sequences": 0},
+        {"idle_seconds": 0},
+        {"backend": "ort"},
+        {"device": "cpu", "backend": "tensorrt"},
+        {"max_sequences": 1 << 17, "backend": "python"},
+    ],
 )
 def test_bad_options_write_nothing(tmp_path, option):
     with pytest.raises(ValueError, match=next(iter(option))):

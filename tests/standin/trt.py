@@ -198,7 +198,7 @@ class Builder:
             descs = [[*map(walk.describe, tensors)] for tensors in calls[1]]
             timed.set_tactic(0)
             timed.on_shape_change(*descs)
-            timed.enqueue(*descs, [8] * len(inputs), [8], 8, -1)
+            timed.enqueue(*descs, [8] * len(inputs), [8] * len(outputs), 8, -1)
         return workspace
 
 

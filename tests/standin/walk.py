@@ -47,7 +47,8 @@ def create_plugin(node, fields, phase):
         raise CallbackFailed(f"no creator for {node.op_type}")
     if fields is None:
         fields = {field.name: given[field.name] + b"\0" for field in creator.field_names}
-    made = [trt.PluginField(name, data, trt.PluginFieldType.CHAR) for name, data in fields.items()]
+    kinds = {"layer": trt.PluginFieldType.CHAR, "code": trt.PluginFieldType.UNKNOWN}
+    made = [trt.PluginField(name, data, kinds[name]) for name, data in fields.items()]
     plugin = trt.IPluginCreatorV3One.create_plugin(creator, node.name, trt.PluginFieldCollection(made), phase)
     if plugin is None:
         raise CallbackFailed(f"could not create the plugin of {node.name}")
@@ -72,14 +73,17 @@ def describe_range(least, usual, most):
     return SimpleNamespace(desc=desc, min=least, opt=usual, max=most)
 
 
-def plugin_output(plugin, inputs):
+def plugin_outputs(plugin, inputs):
     """Real dimension expressions exist only inside a real build, so these are plain numbers."""
     build = capability(plugin, "BUILD")
-    (dtype,) = build.get_output_data_types([TRT_TYPES[x.dtype] for x in inputs])
+    kinds = build.get_output_data_types([TRT_TYPES[x.dtype] for x in inputs])
     with mock.patch.object(trt, "DimsExprs", lambda rank: [None] * rank):
-        (shape,) = build.get_output_shapes([list(x.shape) for x in inputs], [], SimpleNamespace(constant=int))
-    dtype = next(own for own, theirs in TRT_TYPES.items() if theirs == dtype)
-    return torch.full(shape, torch.nan, dtype=dtype, device=inputs[0].device)
+        shapes = build.get_output_shapes([list(x.shape) for x in inputs], [], SimpleNamespace(constant=int))
+    dtypes = [next(own for own, theirs in TRT_TYPES.items() if theirs == kind) for kind in kinds]
+    return [
+        torch.full(shape, torch.nan, dtype=dtype, device=inputs[0].device)
+        for shape, dtype in zip(shapes, dtypes, strict=True)
+    ]
 
 
 def on(stream):
@@ -125,8 +129,9 @@ class Program:
                 )
             elif node.name in plugins:
                 inputs = [tensors[name] for name in node.input]
-                tensors[first] = plugin_output(plugins[node.name], inputs)
-                self.calls[node.name] = inputs, [tensors[first]]
+                outputs = plugin_outputs(plugins[node.name], inputs)
+                tensors |= dict(zip(node.output, outputs, strict=True))
+                self.calls[node.name] = inputs, outputs
                 self.steps.append((capability(plugins[node.name], "RUNTIME"), *self.calls[node.name]))
             else:
                 compute = _step(node, host, tensors, device)

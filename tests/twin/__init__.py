@@ -25,9 +25,13 @@ FLAGS += ["-mf16c", "-mfma"] if platform.machine() == "x86_64" else []
 _running = threading.Lock()
 
 
-def _build(source, includes=()):
+def _path(source, includes=()):
     texts = [source, *includes, *FLAGS, *(file.read_text() for file in sorted(HERE.rglob("*.*h")))]
-    path = BUILT / (hashlib.sha256(repr(texts).encode()).hexdigest()[:32] + ".so")
+    return BUILT / (hashlib.sha256(repr(texts).encode()).hexdigest()[:32] + ".so")
+
+
+def _build(source, includes=()):
+    path = _path(source, includes)
     if not path.exists():
         BUILT.mkdir(mode=0o700, exist_ok=True)
         temporary = path.with_suffix(f".{os.getpid()}.{threading.get_ident()}")
@@ -46,14 +50,19 @@ def _scheduler():
     return run
 
 
-@functools.cache
-def _entry(kernel):
-    _scheduler()
+def _source(kernel):
     size = kernel.fields[1].size
     source = f"""{kernel.source}
         static_assert(sizeof(Args) == {size});
         extern "C" void entry(const void* args) {{ ENTRY(*static_cast<const Args*>(args)); }}"""
-    return ctypes.CDLL(_build(source, kernel.files.values())).entry
+    return source, kernel.files.values()
+
+
+@functools.cache
+def built(kernel):
+    """The kernel's entry point."""
+    _scheduler()
+    return ctypes.CDLL(_build(*_source(kernel))).entry
 
 
 class Twin:
@@ -68,11 +77,18 @@ class Twin:
     def load(self, *kernels):
         self.loaded |= dict.fromkeys(kernels)  # built when first launched, since many never are
 
+    @staticmethod
+    @functools.cache
+    def machine_code(kernel):
+        """For driver.cpp: where the kernel will be once `built` has been called."""
+        paths = _path((HERE / "fibers.cpp").read_text()), _path(*_source(kernel))
+        return f"{kernel.entry} {kernel.fields[1].size} {paths[0]} {paths[1]}\0".encode()
+
     def launch(self, launch, args, stream):
         kernel = launch.kernel
         assert kernel in self.loaded, f"{kernel.name} was launched before it was loaded"
         assert launch.blocks > 0
-        entry = _entry(kernel)
+        entry = built(kernel)
         with _running:
             fault = _scheduler()(entry, args, launch.blocks, kernel.threads, kernel.shared_bytes)
         assert fault is None, f"{kernel.name}: {fault.decode()}"

@@ -87,17 +87,18 @@ class Gpu:
         if not (missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]):
             return
         with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL
-            codes = list(pool.map(lambda kernel: compiler.cubin(kernel, self.target.arch), missing))
+            codes = list(pool.map(self.machine_code, missing))
         limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         for kernel, code in zip(missing, codes, strict=True):
-            function = call(
-                "cuModuleGetFunction", call("cuModuleLoadData", code), f"mamba3_{kernel.name}".encode()
-            )
+            function = call("cuModuleGetFunction", call("cuModuleLoadData", code), kernel.entry.encode())
             call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
             self._functions.setdefault(kernel, function)
 
+    def machine_code(self, kernel: Kernel) -> bytes:
+        return compiler.cubin(kernel, self.target.arch)
+
     def launch(self, launch: Launch, args: bytes, stream: int) -> None:
-        kernel, overlap = launch.kernel, launch.overlap and self.target.arch >= 90
+        kernel, overlap = launch.kernel, launch.overlaps_on(self.target)
         config = _config(launch.blocks, kernel.threads, kernel.shared_bytes, overlap, stream)
         pointers = ctypes.c_char_p(args)  # an array of one pointer, to the one argument
         call("cuLaunchKernelEx", config, self._functions[kernel], ctypes.addressof(pointers), 0)

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 KERNELS = Path(__file__).parent.parent  # kernel files and their includes are named from here
 ALIGNMENT = 256  # of each buffer within a workspace
 MAX_BLOCKS = 2**31 - 1
+isqrt = functools.singledispatch(
+    math.isqrt
+)  # so that tensorrt/symbolic.py can trace a plan that takes a root
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,10 @@ class Kernel:
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 
+    @property
+    def entry(self) -> str:
+        return f"mamba3_{self.name}"
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -59,7 +67,7 @@ class Kernel:
             f"#define {name} {f'{value!r}f' if isinstance(value, float) else int(value)}"
             for name, value in constants.items()
         ]
-        return "\n".join([*lines, f"#define ENTRY mamba3_{self.name}", f'#include "{self.path}.cu"', ""])
+        return "\n".join([*lines, f"#define ENTRY {self.entry}", f'#include "{self.path}.cu"', ""])
 
     @functools.cached_property
     def files(self) -> dict[str, str]:
@@ -103,6 +111,9 @@ class Launch:
         if self.blocks > MAX_BLOCKS:
             raise ValueError(f"this call needs {self.blocks} blocks, past {MAX_BLOCKS}: split its batch")
 
+    def overlaps_on(self, target: Target) -> bool:
+        return self.overlap and target.arch >= 90
+
 
 class Device(Protocol):
     """A place where kernels run. Addresses and streams are integers."""
@@ -112,6 +123,9 @@ class Device(Protocol):
 
     def load(self, *kernels: Kernel) -> None:
         """Compile and load, unless done already."""
+
+    def machine_code(self, kernel: Kernel) -> bytes:
+        """What this device's driver loads."""
 
     def launch(self, launch: Launch, args: bytes, stream: int) -> None:
         """Queue a loaded kernel. Never compiles, allocates or synchronises."""
@@ -167,13 +181,18 @@ class Plan:
 
         Raises TypeError, before anything is queued, for a name that none of the kernels has.
         """
+        for launch, arguments in self.bind(workspace, values):
+            device.launch(launch, launch.kernel.fields[1].pack(*arguments), stream)
+
+    def bind(self, workspace: int, values: Mapping[str, Any]) -> Iterator[tuple[Launch, Iterator[Any]]]:
+        """Each launch, with the fields of its Args in order."""
         self._check(self._names, values)
-        values = {name: workspace + offset for name, offset in self.offsets.items()} | values
+        values = {**{name: workspace + offset for name, offset in self.offsets.items()}, **values}
         for launch in self.launches:
-            (names, layout), given = launch.kernel.fields, {**values, **launch.values}
+            given = {**values, **launch.values}
             for name, shift in launch.shifts.items():
                 given[name] = given[name] + shift if given.get(name) else 0
-            device.launch(launch, layout.pack(*map(given.get, names, itertools.repeat(0))), stream)
+            yield launch, map(given.get, launch.kernel.fields[0], itertools.repeat(0))
 
 
 def ceil_div(x: int, y: int) -> int:

@@ -1,11 +1,14 @@
-"""The launch list of the forward scan: the one place that chooses its kernels, grids and workspace."""
+"""The launch list of the forward scan: the one place that chooses its kernels, grids and workspace.
+
+An engine carries `plan` and `workspace_bound` as traced by tensorrt/symbolic.py. So they may use the batch
+and the length only in integer arithmetic, comparisons and `isqrt`.
+"""
 
 from __future__ import annotations
 
 import functools
-import math
 
-from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, Target, aligned, ceil_div
+from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, Target, aligned, ceil_div, isqrt
 from mamba3_plugins.scan import sizes, tensor
 from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import LayerShape
@@ -132,7 +135,7 @@ def segments(tiling: tensor.Tiling, target: Target, batch: int, time: int) -> di
     """How to cut rows, so that a small batch fills the device."""
     chunks, groups = ceil_div(time, tiling.chunk_tokens), batch * tiling.shape.heads * tiling.slices
     # Each block folds the summaries before its own, one after another. Small ones cost less.
-    worthwhile = max(16, math.isqrt(chunks * (4 if tiling.summary_bytes < 1 << 14 else 1)))
+    worthwhile = max(16, isqrt(chunks * (4 if tiling.summary_bytes < 1 << 14 else 1)))
     wanted = max(1, min(resident_groups(tiling, target) // groups, chunks // MIN_SEGMENT_CHUNKS, worthwhile))
     segment_chunks = ceil_div(chunks, wanted)
     return {

@@ -1,4 +1,4 @@
-"""The plugin's name and its one field, which are the same in an ONNX graph and in an engine."""
+"""The plugin's name and its field `layer`, which are the same in an ONNX graph and in an engine."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from mamba3_plugins.scan.shape import LayerShape
 
 NAME, VERSION, NAMESPACE = "Mamba3Scan", "1", "mamba3"
 FIELD = "layer"  # JSON text, since ONNX would round a float and parsers disagree on the width of an integer
+CODE = "code"  # a second field, only in an engine, for the native library: see program.py
 KERNEL_VERSION = 1  # of what the kernels read: the inputs' order, the parameter vector and the pool
 POOL_WORDS = 6  # in a row of `pools`: see `struct Pool` in layer.cuh
 
@@ -19,7 +20,7 @@ POOL_WORDS = 6  # in a row of `pools`: see `struct Pool` in layer.cuh
 class Layer:
     shape: LayerShape
     dtype: str
-    pool: int  # its row of `pools`
+    pool: int | None  # its row of `pools`, or None if the node takes its state in and gives it out
     # Only in an engine: the workspace sizes reported to the builder, for two token counts.
     workspace: tuple[int, ...] = ()
 
@@ -32,8 +33,10 @@ class Layer:
             record = json.loads(data.rstrip(b"\0"))
             if (version := record["kernel_version"]) == KERNEL_VERSION:
                 dtype_constant(record["dtype"])
-                shape = LayerShape(**record["shape"])
-                return cls(shape, record["dtype"], int(record["pool"]), tuple(record["workspace"]))
+                shape, pool, workspace = LayerShape(**record["shape"]), record["pool"], record["workspace"]
+                if any(type(x) is not int or x < 0 for x in (0 if pool is None else pool, *workspace)):
+                    raise ValueError("its pool and workspace must be whole numbers, and not negative")
+                return cls(shape, record["dtype"], pool, tuple(workspace))
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(
                 f"a {NAME} node's field {FIELD!r} is damaged ({error!r}): export again"

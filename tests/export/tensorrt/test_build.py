@@ -154,7 +154,7 @@ def test_an_engine_that_is_wrong_only_at_a_limit_is_refused(cuda, tmp_path, monk
 @pytest.mark.parametrize("place", standin.PLACES)
 def test_a_fault_in_the_scans_segments_is_found(tmp_path, monkeypatch, place):
     standin.install(monkeypatch, place)
-    path, plan = shutil.copytree(golden_bundle("mimo", "bf16"), tmp_path / "bundle"), forward.plan
+    path, plan = shutil.copytree(golden_bundle("mimo", "bf16"), tmp_path / "bundle"), forward.plan.__wrapped__
 
     def without_summaries(*args, **options):
         made = plan(*args, **options)

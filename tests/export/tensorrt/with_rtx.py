@@ -25,7 +25,8 @@ seen = []
 
 class Listener(plugin.creator_class(trt)):
     def create_plugin(self, name, field_collection, phase):
-        seen.append((plugin.read_layer(field_collection), phase))  # and no plugin, which RTX can't take
+        layer = fields.Layer.decode(plugin.read_fields(field_collection)[fields.FIELD])
+        seen.append((layer, phase))  # and no plugin, which RTX can't take
 
 
 def without_plugins(bundle, folder, keep=None):

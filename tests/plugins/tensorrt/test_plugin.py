@@ -38,16 +38,17 @@ def device(request, monkeypatch):
         yield driver.current()
 
 
-def create(text, phase):
+def create(stored, phase):
+    stored = stored if isinstance(stored, dict) else {"layer": stored}
     node = onnx.helper.make_node(fields.NAME, [], [], "node", plugin_version="1", plugin_namespace="mamba3")
     with plugin_errors():
-        return walk.create_plugin(node, {"layer": text}, phase)
+        return walk.create_plugin(node, stored, phase)
 
 
 def serialised(made):
-    (field,) = walk.capability(made, "RUNTIME").get_fields_to_serialize()
-    assert (field.name, field.type) == ("layer", trt.PluginFieldType.CHAR)
-    return field.data.tobytes()
+    kept, kinds = list(walk.capability(made, "RUNTIME").get_fields_to_serialize()), trt.PluginFieldType
+    assert [(field.name, field.type) for field in kept] == [("layer", kinds.CHAR), ("code", kinds.UNKNOWN)]
+    return {field.name: field.data.tobytes() for field in kept}
 
 
 def tensors(batch=3, time=5, **changes):
@@ -89,11 +90,21 @@ def test_fields_survive_serialising_and_creating_again(device):
     assert (core.plugin_name, core.plugin_version, core.plugin_namespace) == ("Mamba3Scan", "1", "mamba3")
 
 
-def test_an_engine_with_too_little_workspace_is_refused(device):
+def test_an_engine_with_too_little_workspace_gets_the_route_that_needs_none(device):
     layer = create(LAYER.encode().encode(), BUILD).layer
+    assert create(layer.encode().encode(), RUNTIME).scan.route.name != "general"
     smaller = dataclasses.replace(layer, workspace=(layer.workspace[0] - 1, layer.workspace[1]))
+    with pytest.warns(RuntimeWarning, match="too little workspace.*mamba3 build"):
+        route = create(smaller.encode().encode(), RUNTIME).scan.route
+    assert forward.workspace_bound(route, device.target, 1 << 20) == 0
     with pytest.raises(RuntimeError, match="mamba3 build"):
-        create(smaller.encode().encode(), RUNTIME)
+        create(LAYER.encode().encode(), RUNTIME)
+
+
+@pytest.mark.parametrize("change", [{"pool": -1}, {"pool": 0.5}, {"workspace": ("1", "2")}])
+def test_a_field_that_would_reach_outside_its_pools_is_refused(change):
+    with pytest.raises(ValueError, match="damaged"):
+        Layer.decode(dataclasses.replace(LAYER, **change).encode().encode())
 
 
 def test_a_released_engine_of_a_layer_that_had_no_tensor_route_keeps_the_general_one(device):
@@ -123,7 +134,7 @@ def test_the_workspace_covers_every_smaller_problem_on_every_route(device):
 
 def test_only_the_layers_own_types_in_linear_format_are_supported(device):
     rtx = pytest.importorskip("tensorrt_rtx")  # whose real descriptors have formats
-    given, _behind = plugin._fields(rtx, LAYER.encode())
+    given, _behind = plugin._fields(rtx, layer=LAYER.encode().encode())
     made = plugin.creator_class(rtx)().create_plugin("node", given, rtx.TensorRTPhase.BUILD)
     for position in range(6):
         descs = [rtx.DynamicPluginTensorDesc() for _ in range(6)]

@@ -39,7 +39,7 @@ from mamba3_runtime.bundle.engines import (
     read_engine,
 )
 from mamba3_runtime.bundle.folder import Bundle
-from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
+from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, Manifest
 from mamba3_runtime.errors import BackendUnavailableError
 from mamba3_runtime.streams.blocks import Piece, plan_blocks
 from mamba3_runtime.text.sampling import NON_FINITE, Draw
@@ -77,9 +77,11 @@ class TrtBackend(Backend):
         limits: Limits,
         plan: Any,
         state_dtype: str = "f32",
+        state_io: bool = False,  # whether an engine with plugins has model.onnx's inputs and outputs
     ) -> None:
         super().__init__(manifest, f"cuda:{queue.ordinal}", slots)
-        self.queue, self._graph, self.state_dtype = queue, GRAPHS[library], state_dtype
+        self.queue, self.state_dtype = queue, state_dtype
+        self._graph = GRAPH if state_io else GRAPHS[library]
         self._width = math.prod(manifest.outputs[0].shape)
         self._pick = partial(pick_plan, width=self._width, vocab_size=manifest.vocab_size or 0)
         # No call has more rows than there are streams.
@@ -111,7 +113,7 @@ class TrtBackend(Backend):
 
     def _allocate(self) -> None:
         queue, most = self.queue, self._most.values()
-        ring_dtype = None if self._engine.is_rtx else self.state_dtype  # only our plugins know rings
+        ring_dtype = None if self._graph == GRAPH else self.state_dtype  # only a pool of slots has rings
         layouts, batch = [x.layout(ring_dtype) for x in self.manifest.layers], max(x.rows for x in most)
         self.pool = DevicePool(layouts, self.slots, queue, list(self.manifest.state), batch)
         self.transfers = PinnedTransfers(self.pool, queue.context)
