@@ -2,7 +2,7 @@
 
 python -m benchmarks.cliffs [--only TEXT] [--json FILE] [--profile]
 
-The groups siso-187m, siso-1.5b, live, eager, compiled and LoRA can run as separate processes. Each result is
+The groups siso-187m, siso-1.5b, live, module and LoRA can run as separate processes. Each result is
 checked before it is timed, and all times are by the wall clock.
 """
 
@@ -199,14 +199,15 @@ def live_rows(module: SmallModule, many: int, wanted: Wanted) -> Rows:
 
 @torch.enable_grad()
 def module_training(
-    name: str, module: SmallModule, shape: tuple[int, int], compiled: bool
+    name: str, module: SmallModule, shape: tuple[int, int], mode: str | None
 ) -> tuple[Row, Work]:
     parameters = list(module.parameters())
     x = torch.randn(*shape, module.width, device=parameters[0].device)
-    called: Any = torch.compile(module) if compiled else module
+    called: Any = torch.compile(module, mode=mode) if mode else module
 
     @torch.enable_grad()
     def gradients(called: Any) -> tuple[Tensor, ...]:
+        torch.compiler.cudagraph_mark_step_begin()
         result = torch.autograd.grad(called(x).square().mean(), parameters)
         if x.is_cuda:
             torch.cuda.synchronize()
@@ -247,9 +248,9 @@ def rows(only: list[str], with_peer: bool, autotune: bool) -> Rows:
         yield from language_rows(size, functools.partial(sizes.random_model, size), wanted)
     torch.manual_seed(0)
     yield from live_rows(module := SmallModule().cuda(), 256, wanted)
-    for way in ("eager", "compiled"):
+    for way, mode in {"eager": None, "compiled": "default", "reduce-overhead": "reduce-overhead"}.items():
         if wanted(name := f"module and backward, 8 x 256, {way}"):
-            yield module_training(name, module, (8, 256), way == "compiled")
+            yield module_training(name, module, (8, 256), mode)
     if wanted(name := f"LoRA step at 187M, 1 x {finetune.LENGTH}"):
         yield lora(name, sizes.random_model("siso-187m"), finetune.LENGTH)
 

@@ -30,7 +30,7 @@ def test_every_kind_of_row_is_checked_and_timed():
     rows = [
         *cliffs.language_rows("tiny", tiny_model, lambda name: True),
         *cliffs.live_rows(module, 3, lambda name: True),
-        cliffs.module_training("eager", module, (2, 5), False),
+        cliffs.module_training("eager", module, (2, 5), None),
         cliffs.lora("LoRA", tiny_model().bfloat16(), 8),
     ]
     assert len(rows) == 13 and all(row.error < 1e-2 and row.ours_ms for row, _ in rows)

@@ -1,7 +1,7 @@
 // Chooses a token from each row of weights. One block a row.
 //
 // Top-k and top-p each find their least weight by radix selection: the row's histogram gives its leading
-// bits, and a pass over the row each of the other two groups of bits. A pass skips the runs that are too
+// bits, and up to two passes over the row give the others. A pass skips the runs that are too
 // light to count.
 #include "sampling/pick.cuh"
 
@@ -11,10 +11,10 @@ struct Args : PickArgs {
 
 constexpr int FINE_BINS = 1024;
 
-// A level, and the tally of the weights above it.
+// A bin's lowest level, and the tallies of the weights above that bin and within it.
 struct Cut {
   int level;
-  Tally above;
+  Tally above, within;
 };
 
 struct Shared {
@@ -64,7 +64,7 @@ DEVICE void narrow_cut(Cut& cut, const Tally* bins, int shift, auto wanted) {
     const bool short_before = (MASS ? above.mass : above.count) < least,
                reached = (MASS ? with.mass : with.count) >= least;
     if (highest - i >= 0 && short_before && (reached || highest - i == 0))
-      found = {cut.level + ((highest - i) << shift), above};
+      found = {cut.level + ((highest - i) << shift), above, own[i]};
     above = with;
   }
   sync_block();
@@ -98,7 +98,7 @@ struct Weights {
   }
 };
 
-// The highest level at which the mass or else the count reaches what is wanted, or 0.
+// The fewest heaviest weights, and those tied with the last, whose mass or else count reaches what is wanted.
 template <bool MASS>
 DEVICE Cut select(const Weights& weights, const Tally* histogram, auto wanted) {
   Tally* bins = shared<Shared>().bins;
@@ -106,6 +106,8 @@ DEVICE Cut select(const Weights& weights, const Tally* histogram, auto wanted) {
   i64 least;
   narrow_cut<MASS, BINS>(cut, histogram, BIN_SHIFT, [&](i64 mass) { return least = wanted(mass); });
   for (int width = BIN_SHIFT; width > 0;) {
+    if (cut.within.count <= 1 || (!MASS && cut.above.count + cut.within.count <= least))
+      break;  // all are kept
     const int shift = width > 10 ? width - 10 : 0;
     for (int bin = thread_index(); bin < FINE_BINS; bin += THREADS) bins[bin] = {};
     sync_block();
@@ -120,19 +122,17 @@ DEVICE Cut select(const Weights& weights, const Tally* histogram, auto wanted) {
   return cut;
 }
 
-// The level of the least weight that top-k and then top-p keep.
+// A level from which top-k and then top-p keep every weight.
 DEVICE int least_kept(const Weights& weights, const Tally* histogram, const Draw& draw) {
   const i64 k = draw.has_top_k() ? i64(draw.top_k) : 0;
   Cut kth = {};
   if (k) kth = select<false>(weights, histogram, [&](i64) { return k; });
   if (draw.top_p >= 1) return kth.level;
-  return select<true>(weights, histogram,
-                      [&](i64 all) {
-                        const i64 top_k =
-                            kth.above.mass + (k - kth.above.count) * i64(as_float(ONE + kth.level));
-                        return i64(ceil(draw.top_p * double(k && top_k < all ? top_k : all)));
-                      })
-      .level;
+  const bool tied = kth.above.count + kth.within.count > k;
+  const i64 top_k =
+      kth.above.mass + (tied ? (k - kth.above.count) * i64(as_float(ONE + kth.level)) : kth.within.mass);
+  const auto share = [&](i64 all) { return i64(ceil(draw.top_p * double(k ? top_k : all))); };
+  return select<true>(weights, histogram, share).level;
 }
 
 KERNEL(THREADS, 1) ENTRY(const Args a) {
