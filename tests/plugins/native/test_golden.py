@@ -16,7 +16,7 @@ from mamba3_plugins.scan.shape import STATE_PARTS
 from mamba3_plugins.tensorrt import node, program
 from mamba3_plugins.tensorrt.fields import Layer
 from tests import twin
-from tests.kernels import SCAN_BOUND, TORCH_DTYPES
+from tests.kernels import SCAN_BOUND, TORCH_DTYPES, matrices_in
 from tests.plugins.native.host import EACH_VERSION, HEADERS, NO_HEADERS, Host, tensors_of
 from tests.plugins.shapes import SMALL
 from tests.support import GOLDEN, LOGITS_BOUND, STATE_BOUND, error, expected
@@ -98,9 +98,10 @@ class Stream:
             x: self._host.read(at, size, np.float32)[self._slots]
             for x, at, size in zip(STATE_PARTS, self._state, self._sizes, strict=True)
         }
-        return {
-            name: self._layout.unpack(name, x) if self._form == "ring" else x for name, x in parts.items()
-        }
+        if self._form == "ring":
+            matrices = matrices_in(self._layout, torch.from_numpy(parts["ssm"]))
+            parts["ssm"] = matrices.unflatten(-1, self._layer.shape.state["ssm"][1:])
+        return parts
 
 
 @pytest.mark.parametrize(
