@@ -19,6 +19,16 @@ def command(
         str | None, typer.Option(help="The bearer token that clients must send. Default: $MAMBA3_API_KEY.")
     ] = None,
     state_dir: Annotated[Path | None, typer.Option(help="Keep open sequences here across a restart.")] = None,
+    keep_state: Annotated[
+        bool, typer.Option("--keep-state", help="Continue saved sequences even if the weights have changed.")
+    ] = False,
+    adapter: Annotated[
+        list[str] | None, typer.Option(help="A LoRA adapter to serve, as NAME=FOLDER. May be repeated.")
+    ] = None,
+    adapter_dir: Annotated[Path | None, typer.Option(help="Serve each adapter in this folder.")] = None,
+    allow_reload: Annotated[
+        bool, typer.Option("--allow-reload", help="Let key holders reload the bundle and those adapters.")
+    ] = False,
     backend: Annotated[str, typer.Option(help="auto, or a back end that `mamba3 doctor` lists.")] = "auto",
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
     state_dtype: Annotated[str, typer.Option(help="f32 or, on a GPU, the smaller and faster f16.")] = "f32",
@@ -48,6 +58,12 @@ def command(
     options = {key: value for key, value in context.params.items() if key in signature(serve).parameters}
     if api_key is None:  # not typer's envvar, for which an empty value would silently switch the key off
         options["api_key"] = os.environ.get("MAMBA3_API_KEY")
+    options["adapters"] = adapters = {}
+    for given in adapter or ():
+        key, _, folder = given.partition("=")
+        if not folder or key in adapters:
+            raise ValueError(f"--adapter takes NAME=FOLDER, with a different name each time, not {given!r}")
+        adapters[key] = folder
     log, progress = logging.getLogger("mamba3_runtime.server"), logging.StreamHandler()
     log.setLevel(logging.INFO)
     log.addHandler(progress)

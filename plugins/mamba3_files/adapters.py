@@ -26,6 +26,7 @@ PREFIX = "base_model.model."
 STAMP, TOKENIZER, BASE = "mamba3", "mamba3_tokenizer", "mamba3_base"
 FORMAT_VERSION = 1
 MAX_PATTERN_SECONDS = 10  # to match all of an option's patterns against all layers
+MAX_LOADED = 1024  # in one runtime
 _SAMPLES = 16  # recorded of each base weight
 TENSOR = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.lora_([AB])\.weight")
 # Patterns are matched in a child process, since `re` has no timeout. RE2 lacks some of the syntax that PEFT
@@ -52,6 +53,13 @@ class LowRank(NamedTuple):
     a: Any  # (rank, inputs)
     b: Any  # (outputs, rank)
     alpha: float  # for rsLoRA, the config's times the root of the rank
+
+
+class Factors(NamedTuple):
+    """A `LowRank` as a runtime holds it, in float32: the layer's output gains `x @ down.T @ up`."""
+
+    down: np.ndarray  # (rank, inputs)
+    up: np.ndarray  # (rank, outputs), with the scale in it
 
 
 class Base(NamedTuple):

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import forward_is_altered
@@ -20,6 +22,7 @@ from mamba3_plugins.scan.loader import load_scan
 
 
 class _Linear(NamedTuple):
+    name: str
     weight: Tensor
     transposed: Tensor  # a view, kept to save the host's time in each call
     bias: Tensor | None
@@ -46,6 +49,7 @@ class FusedLM:
             raise ValueError(f"FusedLM needs a model on a GPU, and this one is on {head.device}")
         self.device, self.dtype = device, gpu.DTYPES[head.dtype]
         self.norm_settings = not config.rms_norm, config.norm_eps
+        self._names = {module: name for name, module in model.named_modules()}
         self.read_weights()
         self._matvec_tokens = min(map(len, self._matvecs))  # the most tokens that `_MatvecSteps` take
         plans = [dense.add_norm(self.dtype, 1, config.d_model, *self.norm_settings)]
@@ -77,18 +81,26 @@ class FusedLM:
         return weights
 
     def _linear(self, kind: str, linear: nn.Linear) -> _Linear:
-        weight, bias = gpu.readable(linear.weight.detach()), linear.bias
+        weight = gpu.readable(linear.weight.detach())
         width = len(weight) // (2 if kind == "gate" else 1)
         sizes = kind, self.dtype, width, weight.shape[1], *self.norm_settings
         arch, counts = self.device.target.arch, range(1, dense.MATVEC_TOKENS + 1)
         self._matvecs.append([plan for n in counts if (plan := dense.matvec(*sizes, n, arch))])
-        return _Linear(weight, weight.T, None if bias is None else bias.detach(), width, self._matvecs[-1])
+        bias = None if linear.bias is None else linear.bias.detach()
+        return _Linear(self._names[linear], weight, weight.T, bias, width, self._matvecs[-1])
 
     @torch.no_grad()
-    def __call__(self, input_ids: Tensor, slots: Tensor, lengths: Tensor, positions: Tensor) -> Tensor:
+    def __call__(
+        self,
+        input_ids: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        positions: Tensor,
+        bank: AdapterBank | None = None,
+    ) -> Tensor:
         """Feed row i's first `lengths[i]` ids to `slots[i]`, and return float32 logits at `positions[i]`."""
         few = input_ids.shape[1] == 1 and 0 < len(input_ids) <= self._matvec_tokens
-        kind = _MatvecSteps if few else _GemmSteps
+        kind: Any = partial(_AdaptedSteps, bank) if bank else _MatvecSteps if few else _GemmSteps
         steps = kind(self, slots, lengths, positions, input_ids.shape[1])
         embedded = self.model.backbone.embedding(input_ids).flatten(0, 1)
         return steps.logits(steps.run(self._blocks, embedded, self.pool.layers)[0], *self._head)
@@ -131,12 +143,12 @@ class _GemmSteps(_PoolSteps):
         return super().scan(mixer, proj, state)
 
     def norm_linear(self, residual: Residual, norm: Any, linear: Any, dtype: Any) -> tuple[Tensor, Tensor]:
-        return residual.base, linear(self._add_norm(residual, norm, dtype))
+        return residual.base, self.product(linear, self._add_norm(residual, norm, dtype))
 
     def linear_add(self, base: Tensor, x: Tensor, linear: Any) -> Residual:
         if self.kept is not None:
             base, x, self.kept = base.index_select(0, self.kept), x.index_select(0, self.kept), None
-        return Residual(base, linear(x))
+        return Residual(base, self.product(linear, x))
 
     def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: Any) -> Residual:
         out = gpu.empty((hidden.shape[0], hidden.shape[1] // 2), hidden.dtype, hidden)
@@ -146,9 +158,14 @@ class _GemmSteps(_PoolSteps):
 
     def logits(self, residual: Residual, norm: dict[str, Tensor], head: _Linear) -> Tensor:
         x = self._add_norm(residual, norm, head.weight.dtype)
+        return self.wide_product(head, x).view(*self.positions.shape, head.width)
+
+    def product(self, linear: _Linear, x: Tensor) -> Tensor:
+        return linear(x)
+
+    def wide_product(self, head: _Linear, x: Tensor) -> Tensor:
         narrow = x.is_cuda and x.dtype != torch.float32 and x.numel()  # then take cuBLAS's float32 sums
-        logits = torch.mm(x, head.transposed, torch.float32) if narrow else head(x).float()
-        return logits.view(*self.positions.shape, head.width)
+        return torch.mm(x, head.transposed, torch.float32) if narrow else head(x).float()
 
     def _add_norm(self, residual: Residual, norm: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         (base, branch), fused = residual, self.fused
@@ -156,6 +173,27 @@ class _GemmSteps(_PoolSteps):
         if out.numel():
             plan = dense.add_norm(fused.dtype, *base.shape, *fused.norm_settings)
             gpu.run(fused.device, plan, residual=base, input=branch, out=out, **norm)
+        return out
+
+
+class _AdaptedSteps(_GemmSteps):
+    """Each row's adapter comes first, where its launches overlap the one before, and cuBLAS adds to it."""
+
+    def __init__(self, bank: AdapterBank, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        # Before the embedding, whose launch overlaps with no other: the kernels read this before they wait.
+        self.bank, self.adapters = bank, bank.of_slot.index_select(0, self.slots)
+
+    def product(self, linear: _Linear, x: Tensor) -> Tensor:
+        if linear.name not in self.bank.ranks or not x.numel():
+            return linear(x)
+        out = self.bank.delta(linear.name, x, len(linear.weight), self.adapters).addmm_(x, linear.transposed)
+        return out if linear.bias is None else out.add_(linear.bias)
+
+    def wide_product(self, head: _Linear, x: Tensor) -> Tensor:
+        out = super().wide_product(head, x)
+        if head.name in self.bank.ranks and x.numel():
+            out += self.bank.delta(head.name, x, head.width, self.adapters)
         return out
 
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor
 
+from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.ops.checks import check_integers
@@ -17,10 +20,17 @@ class PooledLM:
         self.model, self.pool = model, pool
 
     @torch.no_grad()
-    def __call__(self, input_ids: Tensor, slots: Tensor, lengths: Tensor, positions: Tensor) -> Tensor:
+    def __call__(
+        self,
+        input_ids: Tensor,
+        slots: Tensor,
+        lengths: Tensor,
+        positions: Tensor,
+        bank: AdapterBank | None = None,
+    ) -> Tensor:
         """Feed row i's first `lengths[i]` ids to `slots[i]`, and return float32 logits at `positions[i]`.
 
-        A row of length 0 touches nothing, whichever slot it names.
+        A row of length 0 touches nothing, whichever slot it names. With a `bank`, slots use their adapters.
         """
         check_integers("slots", slots, (len(input_ids),))
         check_integers("lengths", lengths, (len(input_ids),))
@@ -31,7 +41,8 @@ class PooledLM:
         if len(written.unique()) != len(written):
             raise ValueError("two rows of one call name the same slot")
         before = [layer.gather(slots) for layer in self.pool.layers]
-        logits, after = self.model(input_ids, before, lengths=lengths, positions=positions)
+        with bank.applied(slots) if bank else nullcontext():
+            logits, after = self.model(input_ids, before, lengths=lengths, positions=positions)
         for layer, state in zip(self.pool.layers, after, strict=True):
             layer.scatter(written, [part[live] for part in state])
         return logits.float()

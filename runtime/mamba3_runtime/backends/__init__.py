@@ -20,7 +20,7 @@ from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import MODULE
 from mamba3_runtime.errors import BackendUnavailableError
 
-__all__ = ["CANDIDATES", "Backend", "open_backend", "unavailable"]
+__all__ = ["CANDIDATES", "Backend", "open_backend", "reopen_backend", "unavailable"]
 
 _log = logging.getLogger("mamba3_runtime")
 
@@ -87,6 +87,15 @@ CANDIDATES = {
 def unavailable(name: str, device: str, bundle: Bundle | None = None) -> str | None:
     """Why this back end can't run on "cpu" or "cuda" here, with the fix, or None if it can."""
     return CANDIDATES[name, device].unavailable(device, bundle)
+
+
+def reopen_backend(like: Backend, bundle: Bundle) -> Backend:
+    """A back end for another bundle, of the same kind and with the same settings."""
+    candidate = CANDIDATES[like.name, kind := like.device.partition(":")[0]]
+    if reason := candidate.unavailable(kind, bundle):
+        raise BackendUnavailableError(f"the {like.name} back end can't run the new bundle: {reason}")
+    settings = (like.queue, like.state_dtype) if candidate.runs_kernels else ()
+    return pkgutil.resolve_name(f"{__name__}.{candidate.factory}")(bundle, like.device, like.slots, *settings)
 
 
 def open_backend(

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from mamba3_files.adapters import Base, Factors
 from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.pools import Pool
 from mamba3_runtime.backends.transfers import Transfers
@@ -55,6 +56,7 @@ class Backend(ABC):
         self.slots = slots
         self.block_tokens = CPU_BLOCK_TOKENS if device == "cpu" else GPU_BLOCK_TOKENS
         self._timed_input = manifest.timed_input
+        self.slot_adapters: dict[int, int] = {}  # the number of each slot's adapter, if it has one
 
     def size_of(self, batch: Batch) -> Size:
         rows, positions = batch.positions.shape
@@ -79,6 +81,34 @@ class Backend(ABC):
         """
         logits, vocab_size = self.run(batch)["logits"], self.manifest.vocab_size or 0
         return [pick(row[0], draw, vocab_size) for row, draw in zip(logits, draws, strict=True)]
+
+    def adapter_base(self) -> Base:
+        """What adapters are checked against. A back end that overrides this takes the next two calls."""
+        if not self.manifest.vocab_size:
+            raise ValueError(
+                "only a language model runs unmerged adapters: merge this one with mamba3_finetune."
+                "merge_adapter and, for a bundle, write it with mamba3_export.save_weights and `reload` that"
+            )
+        raise ValueError(
+            f"the {self.name} back end can't run unmerged adapters: use backend='torch', or merge one with "
+            "`mamba3 export BUNDLE --adapter DIR -o NEW`, run `mamba3 build NEW`, and `reload` that"
+        )
+
+    def load_adapter(self, index: int, layers: Mapping[str, Factors]) -> None:
+        raise NotImplementedError
+
+    def unload_adapter(self, index: int) -> None:
+        raise NotImplementedError
+
+    def assign_adapter(self, slot: int, index: int) -> None:
+        """From now on this slot's rows run with that adapter, or with none for 0."""
+        if index:
+            self.slot_adapters[slot] = index
+        else:
+            self.slot_adapters.pop(slot, None)
+
+    def is_adapted(self, batch: Batch) -> bool:
+        return bool(self.slot_adapters) and not self.slot_adapters.keys().isdisjoint(batch.slots)
 
     def states(self) -> AbstractContextManager[Pool]:
         """The pool, in whatever CUDA context it needs. Leaving the block waits for the work done on it."""

@@ -8,15 +8,17 @@ from __future__ import annotations
 
 import mmap
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import onnxruntime
 
+from mamba3_files.adapters import Base, Factors
 from mamba3_plugins.pools import Layout, Pool
 from mamba3_runtime.backends.base import Backend, Batch
+from mamba3_runtime.backends.ort_adapters import AdaptedSession, describe
 from mamba3_runtime.bundle.folder import Bundle, view_tensors
 from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS
 from mamba3_runtime.errors import BundleError
@@ -91,6 +93,8 @@ class StackPool(Pool):
 class OrtBackend(Backend):
     name = "onnxruntime"
     pool: Any
+    _graph: bytes  # that of `_scan`, which the first adapter needs
+    _adapted: AdaptedSession | None = None
 
     def __init__(self, bundle: Bundle, device: str, slots: int) -> None:
         super().__init__(bundle.manifest, device, slots)
@@ -105,9 +109,27 @@ class OrtBackend(Backend):
         feeds = batch.inputs | {"lengths": np.array(batch.lengths, np.int32)}
         if self.manifest.kind == LANGUAGE_MODEL:
             feeds["positions"] = batch.positions
-        return dict(zip(self._outputs, self._advance(feeds, batch.slots), strict=True))
+        session = None
+        if self._adapted and self.is_adapted(batch):
+            adapters = [self.slot_adapters.get(slot, 0) for slot in batch.slots]
+            feeds |= self._adapted.feeds(adapters, decoding=max(batch.lengths) == 1)
+            session = self._adapted.session
+        return dict(zip(self._outputs, self._advance(feeds, batch.slots, session), strict=True))
+
+    def adapter_base(self) -> Base:
+        is_language = self.manifest.kind == LANGUAGE_MODEL
+        return describe(self.manifest, self._weights) if is_language else super().adapter_base()
+
+    def load_adapter(self, index: int, layers: Mapping[str, Factors]) -> None:
+        self._adapted = self._adapted or AdaptedSession(self._graph, self.adapter_base(), self._session)
+        self._adapted.add(index, layers)
+
+    def unload_adapter(self, index: int) -> None:
+        assert self._adapted is not None
+        self._adapted.remove(index)
 
     def close(self) -> None:
+        self._adapted = None
         del self._scan, self._step, self.pool, self._shared, self._weights
 
     def _open_sessions(self, bundle: Bundle) -> None:
@@ -121,8 +143,10 @@ class OrtBackend(Backend):
         if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
 
-    def _advance(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
-        session = self._step if feeds[self._timed_input].shape[1] == 1 else self._scan
+    def _advance(
+        self, feeds: dict[str, np.ndarray], slots: list[int], session: Any = None
+    ) -> list[np.ndarray]:
+        session = session or (self._step if feeds[self._timed_input].shape[1] == 1 else self._scan)
         outputs, state = self._execute(session, feeds, self.pool.stack(slots).tensors)
         self.pool.replace(slots, state)
         return outputs
@@ -131,14 +155,21 @@ class OrtBackend(Backend):
         return StackPool(layouts, self.slots)
 
     def _open(self, bundle: Bundle, name: str) -> Any:
-        graph = bundle.read(name)
+        graph = self._read_graph(bundle, name)
         try:
-            return open_session(
-                graph, ["CPUExecutionProvider"], self._weights, self._shared, name == STEP_GRAPH
-            )
+            return self._session(graph, name == STEP_GRAPH)
         except Exception as error:  # its errors share no narrower base class
             version = onnxruntime.__version__
             raise BundleError(f"ONNX Runtime {version} can't load {bundle.path / name}: {error}") from None
+
+    def _read_graph(self, bundle: Bundle, name: str) -> bytes:
+        graph = bundle.read(name)
+        if name == GRAPH:
+            self._graph = graph
+        return graph
+
+    def _session(self, graph: bytes, few_shapes: bool = False) -> Any:
+        return open_session(graph, ["CPUExecutionProvider"], self._weights, self._shared, few_shapes)
 
     def _execute(self, session: Any, feeds: dict[str, np.ndarray], state: list[Any]) -> tuple[list, list]:
         feeds = feeds | dict(zip(self._state, state, strict=True))

@@ -116,30 +116,38 @@ class KernelBackend(OrtBackend):
     def _open_sessions(self, bundle: Bundle) -> None:
         for name in self.manifest.files.keys() & {GRAPH, STEP_GRAPH}:
             bundle.check(name)  # a damaged bundle is refused whether or not this machine has a compiler
-        graph = fuse_mixers(for_cpu(bundle.read(PLUGIN_GRAPH)))
+        self._graph = for_cpu(bundle.read(PLUGIN_GRAPH))
+        graph = fuse_mixers(self._graph)
         self._graph_sha256 = hashlib.sha256(graph).hexdigest()
         self._shared = shared_weights(
             self._weights, stored_matrices(graph)
         )  # or version 1.30 would copy them
-        self._scan = open_session(graph, _PROVIDERS, self._weights, self._shared, library=self._kernels.path)
-        self._step = self._scan
+        self._scan = self._step = self._open_fused(graph)
         # State that no plugin node holds goes through the graph's inputs and outputs.
         inputs = {value.name for value in self._scan.get_inputs()}
         self._passed = {name: index for index, name in enumerate(self._state) if name in inputs}
         self._fetches = self._outputs + [f"next_{name}" for name in self._passed]
 
+    def _session(self, graph: bytes, few_shapes: bool = False) -> Any:
+        return self._open_fused(fuse_mixers(graph))  # which leaves a layer with an adapter as it is
+
+    def _open_fused(self, graph: bytes) -> Any:
+        return open_session(graph, _PROVIDERS, self._weights, self._shared, library=self._kernels.path)
+
     def _make_pool(self, layouts: list[Layout]) -> Pool:
         return HostPool(layouts, self.slots)
 
-    def _advance(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
-        pool = self.pool
+    def _advance(
+        self, feeds: dict[str, np.ndarray], slots: list[int], session: Any = None
+    ) -> list[np.ndarray]:
+        pool, session = self.pool, session or self._scan
         feeds["slots"], feeds["pools"] = np.array(slots, np.int32), pool.table
         if not self._passed:
-            return self._scan.run(self._fetches, feeds)
+            return session.run(self._fetches, feeds)
         for name, index in self._passed.items():
             rows, *shape = pool.shapes[index]
             feeds[name] = pool.arrays[index][slots].reshape(len(slots) * rows, *shape)
-        results = self._scan.run(self._fetches, feeds)
+        results = session.run(self._fetches, feeds)
         for index, after in zip(self._passed.values(), results[len(self._outputs) :], strict=True):
             pool.arrays[index][slots] = after.reshape(len(slots), *pool.shapes[index])
         return results[: len(self._outputs)]

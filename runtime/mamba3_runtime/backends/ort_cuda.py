@@ -66,17 +66,20 @@ class OrtCudaBackend(OrtBackend):
         return CudaStackPool(layouts, self.slots, self._where)
 
     def _open(self, bundle: Bundle, name: str) -> Any:
-        graph, provider = bundle.read(name), (_PROVIDER, {"device_id": self._where[1], "use_tf32": 0})
+        graph = self._read_graph(bundle, name)
         try:
             with redirect_stdout(sys.stderr):  # ONNX Runtime prints its advice, and stdout is for results
                 onnxruntime.preload_dlls()  # finds CUDA and cuDNN where pip put them
-                session = open_session(graph, [provider], self._weights)
+                session = self._session(graph)
         except Exception as error:  # its errors share no narrower base class
             path = bundle.path / name
             raise BackendUnavailableError(f"the CUDA provider can't load {path}: {error}") from None
         if _PROVIDER not in session.get_providers():
             raise BackendUnavailableError("the CUDA provider did not start: check the driver, CUDA and cuDNN")
         return session
+
+    def _session(self, graph: bytes, few_shapes: bool = False) -> Any:
+        return open_session(graph, [(_PROVIDER, {"device_id": self._where[1], "use_tf32": 0})], self._weights)
 
     def _execute(self, session: Any, feeds: dict[str, np.ndarray], state: list[Any]) -> tuple[list, list]:
         binding = session.io_binding()

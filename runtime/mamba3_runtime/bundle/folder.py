@@ -22,6 +22,8 @@ from mamba3_runtime.bundle.manifest import FIX, MANIFEST, TOKENIZER, Manifest, d
 from mamba3_runtime.errors import BundleError
 from mamba3_runtime.text.tokenizer import ByteTokenizer, FileTokenizer, Tokenizer
 
+_DTYPES: dict[str, Any] = {"F32": np.float32, "F16": np.float16, "BF16": np.int16}
+
 
 class Bundle:
     """An open bundle. Opening checks the manifest and each file's size, and reading checks its hash."""
@@ -100,12 +102,30 @@ class Bundle:
 
 def view_tensors(data: Any) -> dict[str, np.ndarray]:
     """The weights as views of their file's content, which safetensors would copy. bf16 comes as int16."""
-    (header, start), dtypes = _header(data), {"F32": np.float32, "F16": np.float16, "BF16": np.int16}
+    header, start = _header(data)
     header.pop("__metadata__", None)
     return {
-        name: np.ndarray(entry["shape"], dtypes[entry["dtype"]], data, start + entry["data_offsets"][0])
+        name: np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], data, start + entry["data_offsets"][0])
         for name, entry in header.items()
     }
+
+
+def widen(x: np.ndarray) -> np.ndarray:
+    """A stored float tensor in float32."""
+    return (x.astype(np.int32) << 16).view(np.float32) if x.dtype == np.int16 else x.astype(np.float32)
+
+
+def read_floats(data: bytes) -> tuple[dict[str, np.ndarray], dict[str, str]]:
+    """Any safetensors file's tensors and metadata. Floats come as float32, and others as their bytes."""
+    try:
+        entries = safetensors.deserialize(data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from None
+    dtypes, tensors = _DTYPES | {"F64": np.float64}, {}
+    for name, entry in entries:
+        x = np.frombuffer(entry["data"], dtypes.get(entry["dtype"], np.uint8))
+        tensors[name] = widen(x).reshape(entry["shape"]) if entry["dtype"] in dtypes else x
+    return tensors, _header(data)[0].get("__metadata__") or {}
 
 
 def _header(data: Any) -> tuple[dict[str, Any], int]:

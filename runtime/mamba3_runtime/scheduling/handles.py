@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -41,6 +42,26 @@ class Call(Future[T]):
         except asyncio.CancelledError:
             self._worker.abandon(self._session_state)  # also if it has run: the caller can't know that
             raise
+
+
+class Change(Future[None]):
+    """A change of models, made in a thread of its own. `await` it, or wait for it with `result()`."""
+
+    def __init__(self, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            except BaseException as error:
+                self.set_exception(error)
+            else:
+                self.set_result(None)
+
+        super().__init__()
+        self.set_running_or_notify_cancel()  # so it can't be cancelled
+        threading.Thread(target=run, name="mamba3-change").start()
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.wrap_future(self).__await__()
 
 
 class Generation:

@@ -16,6 +16,7 @@ from mamba3_runtime.errors import StreamError
 from mamba3_runtime.streams.runtime import Stream
 from mamba3_runtime.streams.tensors import cut, gather
 from mamba3_runtime.text.sampling import Sampler, pick
+from mamba3_runtime.updating.adapters import Adapter
 
 # What a job asks for: a token, the last outputs, all outputs, or its state. Jobs of one mode share a batch.
 Mode = Literal["sample", "last", "all", "snapshot"]
@@ -38,6 +39,7 @@ class Token(NamedTuple):
 class Group:
     """The jobs of one request. Slots and prefill blocks are shared equally between groups."""
 
+    open = False  # whether more jobs may join it
     running = 0  # how many of its jobs hold a slot
     last_block = 0.0  # when it last ran a prefill block, or began to wait for one
 
@@ -50,6 +52,8 @@ class SessionState:
     parked: Any = None  # the state while it is in host memory
     length: int = 0
     stream: Stream | None = None
+    adapter: Adapter | None = None
+    ends_on_reset: bool = False  # whether a reload that would reset it ends it instead
     jobs: deque[Job] = field(default_factory=deque)
     refusal: str | None = None  # why it accepts no more jobs; any thread may set it
     closing: bool = False  # whether to free it after its last job
@@ -61,6 +65,7 @@ class Job:
     resets = closes = False  # whether it starts from zero state, and whether it ends its session
     started = False  # whether it has changed the state
     paused = False
+    tokens_left = 0  # to generate
 
     def __init__(self, state: SessionState, mode: Mode, inputs: Any, length: int) -> None:
         self.state, self.mode, self.inputs = state, mode, inputs
@@ -68,6 +73,11 @@ class Job:
         self.size = min(length, 1)  # how many run next
         self.group = Group()
         self.cost: dict[str, int] = {}  # what it holds of the quota
+
+    @property
+    def is_first(self) -> bool:
+        """Whether it is the next of its session's jobs, which it no longer is once it has ended."""
+        return bool(self.state.jobs) and self.state.jobs[0] is self
 
     @property
     def span(self) -> slice:
@@ -132,21 +142,21 @@ class GenerationJob(Job):
         super().__init__(
             state, "sample" if scorer is None else "all" if echo else "last", prompt, len(prompt)
         )
-        self.sampler, self._tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
+        self.sampler, self.tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
         self.unread: deque[Token] = deque([Token(int(prompt[0]))] if echo else [])  # the reader pops
 
     def advance(self, result: Any) -> bool:
         if self._scorer and self.mode == "all":
             self.unread.extend(map(self._scorer.score, result, self.inputs[1:][self.span]))
         self.remaining -= self.size
-        if self.remaining or not self._tokens_left:
+        if self.remaining or not self.tokens_left:
             return not self.remaining
         if self._scorer is None:
             token = Token(result)
         else:
             token, self.mode = self._scorer.choose(result[-1], self.sampler), "last"
-        self._tokens_left -= 1
-        self.complete = not self._tokens_left or token.id in self._stop_ids
+        self.tokens_left -= 1
+        self.complete = not self.tokens_left or token.id in self._stop_ids
         self.unread.append(token)
         self.inputs = [token.id]
         self.remaining = self.length = 1

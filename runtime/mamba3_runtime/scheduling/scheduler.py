@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import threading
 from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
-from mamba3_runtime.scheduling.handles import Call, Generation
+from mamba3_runtime.scheduling.handles import Call, Change, Generation
 from mamba3_runtime.scheduling.jobs import CallJob, GenerationJob, Group, Job, Scorer, SessionState
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.worker import Worker, refusal
@@ -19,6 +21,7 @@ from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import check_inputs, size_in_bytes
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.sampling import Sampler, is_whole
+from mamba3_runtime.updating.adapters import Adapter
 
 _HOST_BYTES, _MAX_DEFAULT_SESSIONS = 4 << 30, 1 << 16  # for parked states, if `max_sessions` is not given
 _CPU_BLOCK_TOKENS, _GPU_BLOCK_TOKENS = 64, 512
@@ -84,14 +87,37 @@ class Scheduler:
         load = used["calls"], used["sessions"], slots.used, slots.parked
         return Stats(*load, worker.batches, worker.tokens, slots.swaps)
 
-    def open(self) -> Session:
-        """A new session, with zero state. It takes no slot until it is fed."""
-        return Session(self, SessionState(persistent=True))
+    def open(self, *, adapter: str | Adapter | None = None) -> Session:
+        """A new session, with zero state, on a loaded `adapter` or none. It takes no slot until it is fed."""
+        return self._session(adapter, persistent=True)
 
-    def restore(self, snapshot: bytes) -> Session:
-        """A new session that continues from a snapshot. Raises `SnapshotError` for a bad one."""
-        parked = self.runtime.parse_snapshot(snapshot)
-        return Session(self, SessionState(persistent=True, parked=parked, length=parked.length))
+    def restore(self, snapshot: bytes, *, keep_state: bool = False) -> Session:
+        """A new session that continues from a snapshot, as `Runtime.restore` says."""
+        parked = self.runtime.parse_snapshot(snapshot, keep_state=keep_state)
+        return self._session(parked.adapter, persistent=True, parked=parked, length=parked.length)
+
+    def _session(self, adapter: str | Adapter | None, **state: Any) -> Session:
+        return Session(self, SessionState(adapter=self.runtime._adapters.find(adapter), **state))
+
+    def reload(self, bundle: str | os.PathLike[str], *, keep_state: bool) -> Change:
+        """A future of `Runtime.reload`, which treats sessions as streams.
+
+        Each call, generation and group runs wholly on the old weights or the new. If those in flight take
+        over a minute to end, the future raises TimeoutError and nothing has changed.
+        """
+        return self._change(self.runtime.reload, bundle, keep_state=keep_state)
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str], *, keep_state: bool = False) -> Change:
+        """A future of `Runtime.load_adapter`. With `keep_state` it waits as `reload` does."""
+        return self._change(self.runtime.load_adapter, name, source, keep_state=keep_state)
+
+    def unload_adapter(self, name: str) -> Change:
+        """A future of `Runtime.unload_adapter`."""
+        return self._change(self.runtime.unload_adapter, name)
+
+    def _change(self, method: Any, *arguments: Any, **options: Any) -> Change:
+        with self._quota.reserve():
+            return Change(partial(method, *arguments, **options))
 
     @contextmanager
     def group(self) -> Iterator[Group]:
@@ -102,18 +128,20 @@ class Scheduler:
         """
         with self._quota.reserve(places=1):
             group = Group()
+            group.open = True
         try:
             yield group
         finally:
+            self._worker.post(self._worker.end_group, group)
             self._quota.release(places=1)
 
-    def feed(self, inputs: Any, *, last_only: bool = False) -> Call:
+    def feed(self, inputs: Any, *, last_only: bool = False, adapter: str | Adapter | None = None) -> Call:
         """`Session.feed` from zero state, which is then dropped."""
-        return Session(self, SessionState(persistent=False)).feed(inputs, last_only=last_only)
+        return self._session(adapter, persistent=False).feed(inputs, last_only=last_only)
 
-    def generate(self, prompt: Ids, **options: Any) -> Generation:
+    def generate(self, prompt: Ids, *, adapter: str | Adapter | None = None, **options: Any) -> Generation:
         """`Session.generate`, with the same options, from zero state, which is then dropped."""
-        return Session(self, SessionState(persistent=False)).generate(prompt, **options)
+        return self._session(adapter, persistent=False).generate(prompt, **options)
 
     def complete(
         self,
@@ -122,6 +150,7 @@ class Scheduler:
         max_tokens: int = 256,
         sampler: Sampler | None = None,
         stop: str | Sequence[str] = (),
+        adapter: str | None = None,
     ) -> AsyncIterator[str]:
         """The text that follows `prompt`, in pieces of whole characters, up to EOS or a `stop` string."""
         if (tokenizer := self.runtime.tokenizer) is None:
@@ -130,7 +159,9 @@ class Scheduler:
             )
         ids, _ = check_inputs(self._manifest, tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
         completion = Completion(tokenizer, ids, max_tokens, stop)
-        tokens = self.generate(ids, max_tokens=max_tokens, sampler=sampler, stop_ids=tokenizer.eos_ids)
+        tokens = self.generate(
+            ids, max_tokens=max_tokens, sampler=sampler, stop_ids=tokenizer.eos_ids, adapter=adapter
+        )
         return _text(tokens, completion)
 
     def suspend(self) -> None:
@@ -186,6 +217,11 @@ class Session:
         return self._state.length
 
     @property
+    def adapter(self) -> str | None:
+        """The name of its adapter, while it is open."""
+        return adapter.name if (adapter := self._state.adapter) else None
+
+    @property
     def closed(self) -> bool:
         """Whether it was closed, or has lost its state to a cancelled or failed call."""
         return self._state.refusal is not None
@@ -197,7 +233,7 @@ class Session:
         """
         inputs, length = check_inputs(self._manifest, inputs)
         if self._manifest.whole_calls:  # the worker can't cut it to the back end's limit
-            self._runtime._batcher.check([inputs])
+            list(self._runtime._batcher.plan([length], last_only))
         size = size_in_bytes(self._manifest.outputs, length, last_only)
         if size > MAX_RESULT_BYTES:
             raise ValueError(

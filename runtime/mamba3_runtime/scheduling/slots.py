@@ -83,7 +83,8 @@ class Slots:
         runtime = self._runtime
         if self.used < runtime.max_streams:
             with contextlib.suppress(PoolFullError):  # the runtime has other users
-                stream = runtime.open() if reset or state.parked is None else runtime.resume(state.parked)
+                fresh = reset or state.parked is None
+                stream = runtime.open(adapter=state.adapter) if fresh else runtime.resume(state.parked)
                 self.release(state)
                 state.stream = stream
                 self.used += 1

@@ -13,13 +13,14 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from mamba3_runtime.errors import NonFiniteError, StreamError
-from mamba3_runtime.scheduling.jobs import GenerationJob, Job, Mode, SessionState, StoppedError
+from mamba3_runtime.scheduling.draining import Drain
+from mamba3_runtime.scheduling.jobs import GenerationJob, Group, Job, Mode, SessionState, StoppedError
 from mamba3_runtime.scheduling.policy import FairQueue
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.slots import Slots
@@ -27,6 +28,7 @@ from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import size_in_bytes
 
 MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind pauses, and may lose its slot
+DRAIN_SECONDS = 60.0  # that a change of weights waits for the requests in flight
 _BLOCK_RESULT_BYTES = 32 << 20
 _SWAP_SECONDS = 0.005  # a round stops filling slots after this long, since running jobs are waiting
 _SLOT_POLL_SECONDS, _COPY_POLL_SECONDS = 0.01, 0.0005  # with nothing to run, while a job waits for these
@@ -50,6 +52,9 @@ class Worker:
         self._last_step = -math.inf
         self._failures, self._last_failure = 0, -math.inf
         self._stopping = False
+        self._drain: Drain | None = None
+        self._groups: set[Group] = set()  # those that have had a job, and may get more
+        runtime._gates.append(self.between_requests)
         self.slots = Slots(runtime, quota.max_sessions, self._lose)
         self.batches = self.tokens = 0
         self.thread = threading.Thread(target=self._main, name="mamba3-scheduler", daemon=True)
@@ -70,7 +75,32 @@ class Worker:
         state.refusal = "had a call cancelled, so there is no telling how much it took in"
         self.post(self._lose, state, refusal(state))
 
+    @contextlib.contextmanager
+    def between_requests(self, resets: bool) -> Iterator[None]:
+        """Inside this block no request is under way. If it `resets` the streams, the sessions follow."""
+        drain = Drain()
+        with self.quota.reserve():
+            self.post(self._begin_drain, drain)
+        try:
+            if not drain.reached.wait(DRAIN_SECONDS):
+                raise TimeoutError(
+                    f"the requests in flight did not end within {DRAIN_SECONDS:g} seconds, so nothing was "
+                    "changed: try again later"
+                )
+            if drain.finished.is_set():
+                raise StoppedError("the scheduler has stopped, so nothing was changed")
+            yield
+            drain.resets = resets
+        finally:
+            drain.over.set()
+            self.post(lambda: None)  # the worker may be waiting for a message
+        drain.finished.wait()
+
     # Other threads reach these through `post`.
+
+    def end_group(self, group: Group) -> None:
+        group.open = False
+        self._groups.discard(group)
 
     def adopt(self, state: SessionState) -> None:
         self._states.add(state)
@@ -83,7 +113,7 @@ class Worker:
         self._states.add(state)
         state.jobs.append(job)
         if len(state.jobs) == 1:
-            self._queue.add(job)
+            self._enqueue(job)
             self.slots.mark_idle(state)
         else:
             self.resume(state.jobs[0])
@@ -100,6 +130,7 @@ class Worker:
             self._free(state)
 
     def suspend(self, done: threading.Event) -> None:
+        self._end_drain()
         for state in [state for state in self._states if state.jobs]:
             if state.jobs[0].started:
                 self._lose(
@@ -113,6 +144,7 @@ class Worker:
 
     def stop(self, cancel: bool) -> None:
         self._stopping = True
+        self._end_drain()
         for state in list(self._states):
             if cancel:
                 self._lose(state, StoppedError("the scheduler is closed"))
@@ -125,6 +157,8 @@ class Worker:
                 self._read_inbox()
                 self._admit()
                 self._round()
+                if self._drain:
+                    self._check_drain(self._drain)
         except BaseException:
             _log.exception("the scheduler has failed")
         finally:
@@ -134,6 +168,45 @@ class Worker:
                 self._inbox.get()()
             self.stop(cancel=True)
             self._wake_readers()
+            self._runtime._gates.remove(self.between_requests)
+
+    def _enqueue(self, job: Job) -> None:
+        if self._drain and job.group not in self._groups and self._drain.holds(job, self._block_tokens):
+            return
+        if job.group.open:
+            self._groups.add(job.group)
+        self._queue.add(job)
+
+    def _begin_drain(self, drain: Drain) -> None:
+        self._end_drain()  # one that has timed out
+        self._drain, jobs = drain, [state.jobs[0] for state in self._states if state.jobs]
+        drain.begin(jobs, self._groups)
+        for job in jobs:
+            self.resume(job)
+
+    def _check_drain(self, drain: Drain) -> None:
+        if not drain.over.is_set():
+            if self._queue.running or self._queue.waiting or self._groups:
+                return
+            self._wake_readers()
+            drain.reached.set()
+            drain.over.wait()
+        for state in list(self._states) if drain.resets else ():
+            if state.ends_on_reset and state.length and not (state.jobs and state.jobs[0].resets):
+                self._lose(state, StreamError("the model was reloaded without keep_state"))
+            else:
+                self.slots.release(state)
+                state.length = 0
+        self._end_drain()
+
+    def _end_drain(self) -> None:
+        if drain := self._drain:
+            self._drain = None
+            for job in drain.held:
+                if job.is_first:
+                    self._enqueue(job)
+            drain.finished.set()
+            drain.reached.set()
 
     def _read_inbox(self) -> None:
         if not self._queue.running:
@@ -249,7 +322,11 @@ class Worker:
             if type(job) is GenerationJob:
                 self._to_wake.append(job)
                 # With a call queued behind it, the reader may be waiting for that call instead of reading.
-                if len(job.unread) >= MAX_UNREAD and len(state.jobs) == 1 and not self._stopping:
+                if (
+                    len(job.unread) >= MAX_UNREAD
+                    and len(state.jobs) == 1
+                    and not (self._stopping or self._drain)
+                ):
                     self._pause(job)
 
     def _call_runtime(self, mode: Mode, jobs: list[Job]) -> dict[Any, Any]:
@@ -279,7 +356,7 @@ class Worker:
         self._queue.remove(job)
         self.slots.mark_idle(state)
         if state.jobs:
-            self._queue.add(state.jobs[0])
+            self._enqueue(state.jobs[0])
         if state.closing or not state.persistent or (job.closes and not error):
             self.close(state)
         self._end(job, error)
@@ -301,7 +378,7 @@ class Worker:
 
     def _free(self, state: SessionState) -> None:
         if not state.freed:
-            state.freed = True
+            state.freed, state.adapter = True, None
             self._states.discard(state)
             self.slots.release(state)
             self.quota.release(sessions=int(state.persistent))

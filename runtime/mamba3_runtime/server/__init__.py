@@ -1,7 +1,8 @@
 """HTTP over a scheduler: KServe v2 and OpenAI completions. Needs the `serve` extra."""
 
 from mamba3_runtime.server.app import create_app
+from mamba3_runtime.server.models import Folders
 from mamba3_runtime.server.process import serve
 from mamba3_runtime.server.protocol import Limits
 
-__all__ = ["Limits", "create_app", "serve"]
+__all__ = ["Folders", "Limits", "create_app", "serve"]

@@ -14,6 +14,7 @@ from mamba3_runtime.server.admission import LIVE, READY, Admission
 from mamba3_runtime.server.completions import OpenAI
 from mamba3_runtime.server.kserve import KServe
 from mamba3_runtime.server.metrics import Metrics
+from mamba3_runtime.server.models import Folders, Models
 from mamba3_runtime.server.protocol import Limits, error_response, respond_health
 from mamba3_runtime.server.resources import Budget
 from mamba3_runtime.server.sequences import Sequences
@@ -27,16 +28,19 @@ def create_app(
     api_key: str | None = None,
     limits: Limits | None = None,
     tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+    allow_reload: Folders | None = None,
 ) -> FastAPI:
     """An app that serves the scheduler's model as `name`. It needs no lifespan, so it can be mounted.
 
     Clients must send `api_key`, if there is one, as a bearer token. `tokenizer` replaces the bundle's.
+    The runtime's adapters are models too. With `allow_reload` and a key, clients may load from those folders.
     Raises ValueError for a name or key that HTTP can't carry, and for a tokenizer that is too large.
     """
-    check_settings(name, api_key)
+    check_settings(name, api_key, allow_reload is not None)
     limits = limits or Limits()
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     sequences = app.state.sequences = Sequences(scheduler, limits.idle_seconds)
+    models = Models(scheduler, name, sequences, allow_reload)
     budget = Budget(limits.memory_bytes)
     prometheus = Metrics(scheduler, budget)
     language = scheduler.runtime.manifest.kind == LANGUAGE_MODEL
@@ -58,10 +62,11 @@ def create_app(
             error = HTTPException(404, f"there is no such route{hint} /v2/models/NAME/infer")
         return error_response(request.scope, error)
 
-    KServe(scheduler, name, limits, sequences).add_routes(app)
+    models.add_routes(app)
+    KServe(scheduler, models, limits, sequences).add_routes(app)
     if language:
         codec = scheduler.runtime.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
-        OpenAI(scheduler, name, limits, codec).add_routes(app)
+        OpenAI(scheduler, models, limits, codec).add_routes(app)
     for paths, route in ((LIVE, live), (READY, ready), (["/metrics"], metrics)):
         for path in paths:
             app.add_route(path, route)
@@ -70,7 +75,9 @@ def create_app(
     return app
 
 
-def check_settings(name: str, api_key: str | None) -> None:
+def check_settings(name: str, api_key: str | None, allow_reload: bool = False) -> None:
+    if allow_reload and api_key is None:
+        raise ValueError("changing models over HTTP needs a key: set --api-key or MAMBA3_API_KEY")
     if not name.isprintable() or not name.strip(".") or "/" in name:
         raise ValueError(
             f"the model's name is a part of URLs, so it can't be {name!r}: give one without a slash"

@@ -18,6 +18,7 @@ from mamba3_runtime.server.protocol import MAX_JSON_VALUES, Limits
 from mamba3_runtime.streams.inputs import Ids
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.tokenizer import Tokenizer
+from mamba3_runtime.updating.adapters import Adapter
 
 TOKEN_BYTES, _LOGPROB_BYTES, _CHOICE_BYTES = 64, 256, 1 << 13  # estimates, as Python objects
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
@@ -69,9 +70,12 @@ class Choices:
         asked: CompletionRequest,
         prompts: list[Prompt],
         cleanup: ExitStack,
+        adapter: Adapter | None,
     ) -> None:
         self._scheduler, self._tokenizer, self._asked, self._prompts = scheduler, tokenizer, asked, prompts
-        self._group = cleanup.enter_context(scheduler.group())
+        # The group ends with the last choice, so that a reload doesn't wait for the response to be read.
+        self._running, self._adapter = cleanup.enter_context(ExitStack()), adapter
+        self._group = self._running.enter_context(scheduler.group())
         # It holds one piece, so that a slow client slows its choices.
         self._pieces: asyncio.Queue[dict[str, Any] | Exception] = asyncio.Queue(1)
         self._unfinished = asked.n * len(prompts)
@@ -86,6 +90,8 @@ class Choices:
             if isinstance(piece := await self._pieces.get(), Exception):
                 raise piece
             self._unfinished -= piece["finish_reason"] is not None
+            if not self._unfinished:
+                self._running.close()
             yield piece
 
     async def _run_choices(self) -> None:
@@ -105,6 +111,7 @@ class Choices:
             logprobs=asked.logprobs,
             echo=bool(prompt.offsets),
             group=self._group,
+            adapter=self._adapter,
         )
         with closing(tokens):
             async for token in tokens:

@@ -15,19 +15,22 @@ from starlette.responses import StreamingResponse
 from mamba3_runtime.scheduling import Scheduler
 from mamba3_runtime.server import openai_schema as schema
 from mamba3_runtime.server.choices import TOKEN_BYTES, Choices, Numerals, Prompt, check_size, read_prompt
-from mamba3_runtime.server.protocol import Limits, check_model, describe_error, parse, respond
+from mamba3_runtime.server.models import Models
+from mamba3_runtime.server.protocol import Limits, describe_error, parse, respond
 from mamba3_runtime.streams.inputs import check_ids
 from mamba3_runtime.text.tokenizer import Tokenizer, TooManyTokensError
 
 
 class OpenAI:
-    def __init__(self, scheduler: Scheduler, name: str, limits: Limits, tokenizer: Tokenizer | None) -> None:
-        self._scheduler, self._name, self._limits = scheduler, name, limits
+    def __init__(
+        self, scheduler: Scheduler, models: Models, limits: Limits, tokenizer: Tokenizer | None
+    ) -> None:
+        self._scheduler, self._models, self._limits = scheduler, models, limits
         self._has_tokenizer = tokenizer is not None
         self._tokenizer = tokenizer or Numerals()
         self._vocab_size = scheduler.runtime.vocab_size
         self._tokenizer.check_fits(self._vocab_size)
-        self._card = dict(id=name, object="model", created=int(time.time()), owned_by="mamba3-runtime")
+        self._card = dict(object="model", created=int(time.time()), owned_by="mamba3-runtime")
 
     def add_routes(self, app: FastAPI) -> None:
         app.add_route("/v1/completions", self.completions, ["POST"])
@@ -39,11 +42,11 @@ class OpenAI:
             app.add_route("/detokenize", self.detokenize, ["POST"])
 
     async def models(self, request: Request) -> Response:
-        return respond({"object": "list", "data": [self._card]})
+        return respond({"object": "list", "data": [{"id": name} | self._card for name in self._models.names]})
 
     async def model(self, request: Request) -> Response:
-        check_model(self._name, request.path_params["model"])
-        return respond(self._card)
+        self._models.adapter_for(name := request.path_params["model"])
+        return respond({"id": name} | self._card)
 
     async def tokenizer_info(self, request: Request) -> Response:
         tokenizer = self._tokenizer
@@ -71,9 +74,10 @@ class OpenAI:
         resources = request.state.resources
         asked, prompts = await resources.compute(len(resources.body), self._read, resources.body)
         resources.reserve(size := check_size(asked, prompts, self._limits))
-        choices = Choices(self._scheduler, self._tokenizer, asked, prompts, resources)
+        adapter = self._models.adapter_for(asked.model)
+        choices = Choices(self._scheduler, self._tokenizer, asked, prompts, resources, adapter)
         head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": "text_completion", "created": int(time.time())}
-        head["model"] = self._name
+        head["model"] = adapter.name if adapter else self._models.names[0]
         if asked.stream:
             events = _events(request, head, choices, asked.stream_options.include_usage)
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
@@ -85,7 +89,7 @@ class OpenAI:
     def _read(self, body: bytes) -> tuple[schema.CompletionRequest, list[Prompt]]:
         """Tokenizing stops as soon as the request is known to be too large."""
         asked, prompts = parse(schema.CompletionRequest, body), []
-        check_model(self._name, self._name if asked.model is None else asked.model)
+        self._models.adapter_for(asked.model)
         asked.sampler(0)  # checks its settings
         if (count := len(asked.prompt) * asked.n) > schema.MAX_CHOICES:
             raise ValueError(f"the request asks for {count} choices, and the limit is {schema.MAX_CHOICES}")

@@ -11,7 +11,7 @@ import signal
 import socket
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import uvicorn
@@ -19,6 +19,7 @@ import uvicorn
 from mamba3_runtime.scheduling import Scheduler
 from mamba3_runtime.server.app import check_settings, create_app
 from mamba3_runtime.server.connections import bind, configure
+from mamba3_runtime.server.models import Folders
 from mamba3_runtime.server.protocol import Limits
 from mamba3_runtime.server.store import Store
 from mamba3_runtime.streams.runtime import Runtime
@@ -48,6 +49,10 @@ def serve(
     block_tokens: int | None = None,
     limits: Limits | None = None,
     drain_seconds: int = 25,
+    adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    adapter_dir: str | os.PathLike[str] | None = None,
+    allow_reload: bool = False,
+    keep_state: bool = False,
 ) -> None:
     """Serve a bundle until a signal such as SIGTERM, and then give requests in flight `drain_seconds` to end.
 
@@ -56,7 +61,11 @@ def serve(
     """
     limits = limits or Limits()
     name = Path(os.path.abspath(bundle)).name if name is None else name
-    check_settings(name, api_key)
+    check_settings(name, api_key, allow_reload)
+    if keep_state and state_dir is None:
+        raise ValueError("--keep-state is about the sequences in --state-dir: give that too")
+    folders = Folders(bundle, dict(adapters or {}), adapter_dir)
+    sources = folders.list_adapters()
     keep_usage_private()
     codec = None if tokenizer is None else load_tokenizer(tokenizer)
     store = None if state_dir is None else Store(state_dir)
@@ -68,7 +77,12 @@ def serve(
             runtime, max_queue=max_queue, max_sessions=max_sequences, block_tokens=block_tokens
         ) as scheduler,
     ):
-        app = create_app(scheduler, name, api_key=api_key, limits=limits, tokenizer=codec)
+        for adapter, source in sources.items():
+            runtime.load_adapter(adapter, source)
+        allowed = folders if allow_reload else None
+        app = create_app(
+            scheduler, name, api_key=api_key, limits=limits, tokenizer=codec, allow_reload=allowed
+        )
         server = _DrainingServer(configure(app, max_queue, limits.upload_seconds), scheduler, drain_seconds)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:
@@ -76,7 +90,7 @@ def serve(
         with _signals_stop(server):
             listener.listen(server.config.backlog)
             if store:
-                count = store.take(scheduler, app.state.sequences)
+                count = store.take(scheduler, app.state.sequences, keep_state)
                 _log.info("Restored %d sequences from %s", count, state_dir)
             try:
                 url = f"http://{f'[{address}]' if ':' in address else address}:{port}"

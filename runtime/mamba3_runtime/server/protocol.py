@@ -85,11 +85,6 @@ def parse(model: type[M], body: bytes | bytearray) -> M:
         raise ValueError(f"{key}: {reason}{given}") from None
 
 
-def check_model(name: str, wanted: str) -> None:
-    if wanted != name:
-        raise HTTPException(404, f"there is no model {reprlib.repr(wanted)}: this server has {name!r}")
-
-
 def respond(record: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(record), status, headers, "application/json")
 

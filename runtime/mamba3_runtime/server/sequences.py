@@ -11,6 +11,7 @@ from starlette.exceptions import HTTPException
 
 from mamba3_runtime.scheduling import Scheduler, Session
 from mamba3_runtime.server.wire import Parameters
+from mamba3_runtime.updating.adapters import Adapter
 
 NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, if a router in front says so
 
@@ -18,6 +19,7 @@ NAMESPACE = "mamba3.namespace"  # in the ASGI scope: whose ids these are, if a r
 class Key(NamedTuple):
     namespace: str
     id: int | str
+    adapter: str = ""  # each model has its own ids
 
 
 @dataclass
@@ -28,6 +30,9 @@ class _Entry:
     calls: int = 0
     started: bool = True  # false until its first call has run
     ending: bool = False  # it stays here until its last call has run, and is saved if that never does
+
+    def __post_init__(self) -> None:
+        self.session._state.ends_on_reset = True  # its client must hear of that
 
 
 class Sequences:
@@ -44,6 +49,10 @@ class Sequences:
     def add(self, key: Key, session: Session) -> None:
         self._entries[key] = _Entry(session, session.length)
 
+    def discard_model(self, adapter: str) -> None:
+        for key in [key for key in self._entries if key.adapter == adapter]:
+            self.discard(key)
+
     def discard(self, key: Key) -> None:
         if entry := self._entries.pop(key, None):
             entry.session.close()
@@ -58,25 +67,29 @@ class Sequences:
         for key in expired:
             self.discard(key)
 
-    async def feed(self, key: Key, inputs: Any, length: int, options: Parameters) -> tuple[Any, int]:
+    async def feed(
+        self, key: Key, inputs: Any, length: int, options: Parameters, adapter: Adapter | None = None
+    ) -> tuple[Any, int]:
         """The outputs, and the sequence's length after them. A refused call changes nothing."""
         self.expire()
         entry, start, offset = self._entries.get(key), options.sequence_start, options.sequence_offset
         if entry is not None and (entry.ending or entry.session.closed):
             entry = None
+        if entry is not None and start and entry.session._state.adapter is not adapter:
+            entry = None  # it starts again on the adapter's newer weights
         if entry is None and not start:
             raise HTTPException(
                 404,
                 f"sequence {key.id!r} is not open: it was never started, has ended, was idle for "
-                f"{self._idle_seconds:g} seconds, or was lost with a dropped request or a failed server. "
-                "Send it from its beginning, with sequence_start",
+                f"{self._idle_seconds:g} seconds, or was lost with a dropped request, a reload or a failed "
+                "server. Send it from its beginning, with sequence_start",
             )
         before = entry.length if entry and not start else 0  # Triton too lets an open sequence start again
         if offset not in (None, before):
             raise HTTPException(
                 409, f"sequence {key.id!r} has taken in {before} tokens, not sequence_offset {offset}"
             )
-        entry = entry or _Entry(self._scheduler.open(), 0, started=False)
+        entry = entry or _Entry(self._scheduler.open(adapter=adapter), 0, started=False)
         try:
             call = entry.session.feed(
                 inputs, last_only=options.last_only, reset=start, close=options.sequence_end

@@ -53,15 +53,17 @@ class Store:
         with claim:
             yield
 
-    def take(self, scheduler: Scheduler, sequences: Sequences) -> int:
+    def take(self, scheduler: Scheduler, sequences: Sequences, keep_state: bool = False) -> int:
         """Move the saved sequences into the server. After an error, the folder is as it was."""
         ids = self._read_ids() if self._index.exists() else ()
         for number, id in enumerate(ids):
             path = self._path(number)
             try:
-                sequences.add(Key("", id), scheduler.restore(path.read_bytes()))
+                session = scheduler.restore(path.read_bytes(), keep_state=keep_state)
+                sequences.add(Key("", id, session.adapter or ""), session)
             except (SnapshotError, FileNotFoundError) as error:
-                raise ValueError(f"{path}: {getattr(error, 'strerror', error)}; {_DISCARD}") from None
+                reason = str(getattr(error, "strerror", error)).replace("keep_state=True", "--keep-state")
+                raise ValueError(f"{path}: {reason}; {_DISCARD}") from None
             except OverloadedError:
                 raise ValueError(
                     f"{self._folder} holds {len(ids)} sequences, and the limit is {scheduler.max_sessions}: "

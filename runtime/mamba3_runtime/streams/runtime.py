@@ -12,6 +12,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, Literal, overload
+from weakref import WeakSet
 
 import numpy as np
 
@@ -29,6 +30,8 @@ from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, To
 from mamba3_runtime.streams.stacked import StackedCall, Stacker, stack
 from mamba3_runtime.text.sampling import GREEDY, Draw, Sampler, is_whole
 from mamba3_runtime.text.tokenizer import Tokenizer
+from mamba3_runtime.updating import changes
+from mamba3_runtime.updating.adapters import Adapter, Adapters
 
 MAX_STREAMS = 1 << 16
 _INTERRUPTED = "was in a call that failed or was interrupted"
@@ -48,11 +51,18 @@ class Runtime:
 
     def __init__(self, bundle: Bundle, backend: Backend) -> None:
         """Use `Runtime.load` or `Runtime.from_module`."""
-        self._bundle = bundle
-        self._backend = backend
         self._lock = threading.Lock()
+        self._changing = threading.Lock()  # held for the whole of a reload or a change of adapters
+        self._gates: list[changes.Gate] = []
+        self._streams: WeakSet[Stream] = WeakSet()
+        self._adapters = Adapters()
+        self._resets = 0  # reloads without keep_state
         self._closed = False
         self._free = list(reversed(range(backend.slots)))
+        self._use(bundle, backend)
+
+    def _use(self, bundle: Bundle, backend: Backend) -> None:
+        self._bundle, self._backend = bundle, backend
         self.manifest = manifest = bundle.manifest
         self._batcher = TokenBatcher(backend) if manifest.kind == LANGUAGE_MODEL else FrameBatcher(backend)
         self._stacker = Stacker(backend, self._batcher)
@@ -121,26 +131,57 @@ class Runtime:
         """The bundle's tokenizer, if it was exported with one."""
         return self._bundle.tokenizer()
 
-    def open(self) -> Stream:
-        """A new stream, with zero state. Raises PoolFullError if `max_streams` are open."""
-        with self._lock:
-            return self._occupy(self._clear, 0)
+    @property
+    def adapters(self) -> tuple[str, ...]:
+        """The names of the loaded adapters."""
+        return tuple(self._adapters.named)
 
-    def restore(self, snapshot: bytes) -> Stream:
+    def load_adapter(self, name: str, source: str | os.PathLike[str], *, keep_state: bool = False) -> None:
+        """Load a language model's LoRA adapter, from a folder or a Hugging Face id, for `open(adapter=name)`.
+
+        If the name is taken, new streams get these weights. Open streams stay on the old ones or, with
+        `keep_state`, carry their state over, which is an approximation. Raises OSError or ValueError, and
+        changes nothing, if the adapter can't be read, doesn't fit, or can't run on this back end.
+        """
+        changes.load_adapter(self, name, source, keep_state)
+
+    def unload_adapter(self, name: str) -> None:
+        """Take the name away. Its open streams go on, and its memory is freed when the last has closed."""
+        changes.unload_adapter(self, name)
+
+    def reload(self, bundle: str | os.PathLike[str], *, keep_state: bool) -> None:
+        """Switch, between two calls, to a bundle with the same architecture and tokenizer.
+
+        With `keep_state` the open streams carry their state over, which is an approximation. Without it they
+        are reset. Adapters stay loaded. Raises what `load` does, and the old model then goes on unchanged.
+        """
+        changes.reload(self, bundle, keep_state)
+
+    def open(self, *, adapter: str | Adapter | None = None) -> Stream:
+        """A new stream, with zero state, on a loaded `adapter` or none.
+
+        Raises PoolFullError if `max_streams` are open, and ValueError for an unknown adapter.
+        """
+        with self._lock:
+            return self._occupy(self._clear, 0, self._adapters.find(adapter))
+
+    def restore(self, snapshot: bytes, *, keep_state: bool = False) -> Stream:
         """A new stream that continues from `Stream.snapshot`'s bytes, from any process and back end.
 
-        Raises SnapshotError if they are damaged or from other weights, and PoolFullError as `open` does.
+        Raises SnapshotError if they are damaged, need an adapter that isn't loaded or, unless `keep_state`
+        asks for that approximation, are from other weights. Raises PoolFullError as `open` does.
         """
-        return self.resume(self.parse_snapshot(snapshot))
+        return self.resume(self.parse_snapshot(snapshot, keep_state=keep_state))
 
     # A scheduler swaps streams out with `Stream.park`, which neither checksums the state nor names weights.
 
     def resume(self, parked: Parked) -> Stream:
         """A new stream that continues from a state that this runtime parked or parsed."""
         with self._lock:
-            backend = self._backend
+            self._check_parked(parked)
+            backend, (state, length, adapter, _) = self._backend, parked
             return self._occupy(
-                lambda slot: backend.transfers.write(backend.states, slot, parked.state), parked.length
+                lambda slot: backend.transfers.write(backend.states, slot, state), length, adapter
             )
 
     def prepare_swap(self, resuming: Parked | None, parking: bool) -> bool:
@@ -152,13 +193,18 @@ class Runtime:
             self._check_open()
             return self._backend.transfers.prepare(resuming.state if resuming else None, parking)
 
-    def parse_snapshot(self, snapshot: bytes) -> Parked:
+    def parse_snapshot(self, snapshot: bytes, *, keep_state: bool = False) -> Parked:
         """A snapshot's state, without a slot. Raises SnapshotError as `restore` does."""
-        return snapshots.decode(self._bundle.current_manifest(), snapshot)
+        changes.check_flag(keep_state)
+        resets = self._resets
+        parked = snapshots.decode(self._bundle.current_manifest(), snapshot, keep_state)
+        adapter = parked.adapter and self._adapters.match(parked.adapter, keep_state)
+        return parked._replace(adapter=adapter, resets=resets)
 
     def snapshot_of(self, parked: Parked) -> bytes:
         """The bytes that `Stream.snapshot` would give for this state."""
-        return snapshots.encode(self._bundle.current_manifest(), *parked)
+        self._check_parked(parked)
+        return snapshots.encode(self._bundle.current_manifest(), *parked[:3])
 
     @overload
     def feed(
@@ -265,7 +311,7 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<Runtime {self._bundle.path}: {self.backend} on {self.device}>"
 
-    def _occupy(self, fill: Callable[[int], None], length: int) -> Stream:
+    def _occupy(self, fill: Callable[[int], None], length: int, adapter: Adapter | None) -> Stream:
         self._check_open()
         if not self._free:
             raise PoolFullError(
@@ -273,6 +319,9 @@ class Runtime:
             )
         stream = Stream(self, self._free.pop(), length)
         try:
+            stream._adapter = adapter
+            self._streams.add(stream)
+            self._backend.assign_adapter(stream._slot, adapter.weights.index if adapter else 0)
             fill(stream._slot)
         except BaseException:
             stream._release()
@@ -286,6 +335,10 @@ class Runtime:
     def _copy(self, source: int, target: int) -> None:
         with self._backend.states() as pool:
             pool.copy(source, target)
+
+    def _check_parked(self, parked: Parked) -> None:
+        if parked.resets not in (None, self._resets):
+            raise StreamError("this state was parked before a reload without keep_state: open a new stream")
 
     def _check_open(self) -> None:
         if self._closed:
@@ -400,12 +453,18 @@ class Stream:
         self._slot = slot
         self._length = length
         self._fault: str | None = None
+        self._adapter: Adapter | None = None
         self._closed = False
 
     @property
     def length(self) -> int:
         """How many tokens the state has taken in."""
         return self._length
+
+    @property
+    def adapter(self) -> str | None:
+        """The name of its adapter, while it is open."""
+        return adapter.name if (adapter := self._adapter) else None
 
     @overload
     def feed(self, ids: Ids, *, last_only: bool = False, on_device: Literal[False] = False) -> np.ndarray: ...
@@ -422,20 +481,16 @@ class Stream:
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            return runtime._occupy(lambda slot: runtime._copy(self._slot, slot), self._length)
+            return runtime._occupy(lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter)
 
     def snapshot(self) -> bytes:
         """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            backend, length, draft = (
-                runtime._backend,
-                self._length,
-                snapshots.Draft(runtime.manifest.state_bytes),
-            )
+            backend, draft = runtime._backend, snapshots.Draft(runtime.manifest.state_bytes, self._adapter)
             backend.transfers.read_into(backend.states, self._slot, draft.body())
-            return draft.finish(runtime._bundle.current_manifest(), length)
+            return draft.finish(runtime._bundle.current_manifest(), self._length)
 
     def park(self) -> Parked:
         """Close the stream, and move its state to host memory for `Runtime.resume`: from a GPU, in the
@@ -443,7 +498,8 @@ class Stream:
         with self._runtime._lock:
             self._runtime._check_stream(self)
             backend = self._runtime._backend
-            parked = Parked(backend.transfers.read(backend.states, self._slot), self._length)
+            state = backend.transfers.read(backend.states, self._slot)
+            parked = Parked(state, self._length, self._adapter, self._runtime._resets)
             self._release()
         return parked
 
@@ -458,12 +514,14 @@ class Stream:
 
     def close(self) -> None:
         """Give the slot back. Closing twice is harmless."""
-        with self._runtime._lock:
+        with (runtime := self._runtime)._lock:
             self._release()
+            if not runtime._closed:
+                runtime._adapters.collect(runtime._backend)
 
     def _release(self) -> None:
         if not self._closed:
-            self._closed = True
+            self._closed, self._adapter = True, None
             self._runtime._free.append(self._slot)
 
     def __del__(self) -> None:

@@ -133,7 +133,7 @@ def test_one_stream_of_a_large_model_gets_one_session(target, judge, monkeypatch
 class BoundOnTheHost(ort_cuda.OrtCudaBackend):
     """The CUDA provider's bindings and pointer arithmetic, with host memory in place of the device's."""
 
-    _open = ort.OrtBackend._open
+    _open, _session = ort.OrtBackend._open, ort.OrtBackend._session
 
 
 def test_bound_state_gives_the_same_bits_as_plain_state(monkeypatch):

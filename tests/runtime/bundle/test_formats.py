@@ -123,7 +123,7 @@ def test_no_cut_or_changed_byte_of_a_snapshot_goes_unnoticed(at, change):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (SNAPSHOT[:8] + b"\x02" + SNAPSHOT[9:], "version 2.*upgrade"),
+        (SNAPSHOT[:8] + b"\x03" + SNAPSHOT[9:], "version 3.*upgrade"),
         (SNAPSHOT + b"\n", "after its end"),
         (b"\x80\x04a pickle", "not a snapshot"),
         ("snapshot.bin", "not str"),

@@ -27,6 +27,7 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
     "Graph": {
         "node": (1, ["Node"]),
         "initializer": (5, ["Tensor"]),
+        "input": (11, ["Value"]),
         "output": (12, ["Value"]),
         "value_info": (13, ["Value"]),
     },
@@ -52,7 +53,9 @@ _MESSAGES: dict[str, dict[str, tuple[int, Any]]] = {
         "raw_data": (9, "bytes"),
         "data_location": (14, "int32"),
     },
-    "Value": {"name": (1, "string")},
+    "Value": {"name": (1, "string"), "type": (2, "Type")},
+    "Type": {"tensor_type": (1, "TensorType")},
+    "TensorType": {"elem_type": (1, "int32")},
 }
 
 

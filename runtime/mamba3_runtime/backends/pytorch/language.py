@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,7 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mamba3_files.adapters import Base, Factors
 from mamba3_model import Mamba3Config, Mamba3LM
+from mamba3_model.checkpoint.adapters import describe
+from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
@@ -27,6 +30,8 @@ from mamba3_runtime.text.sampling import Draw
 
 class LanguageBackend(TorchBackend):
     _captures_at_load = True
+    _module: Mamba3LM
+    _bank: AdapterBank | None = None
 
     def _load(self, bundle: Any) -> None:
         self._model = self._load_model(bundle)
@@ -43,14 +48,42 @@ class LanguageBackend(TorchBackend):
 
     def close(self) -> None:
         super().close()
-        del self._model, self._stage, self._tokens, self._picked
+        self._bank = None
+        del self._module, self._model, self._stage, self._tokens, self._picked
 
     def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
         stored = stored_weights(bundle)
         weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}
-        model = Mamba3LM.from_weights(Mamba3Config.from_dict(self.manifest.config), weights).eval()
+        self._module = model = Mamba3LM.from_weights(
+            Mamba3Config.from_dict(self.manifest.config), weights
+        ).eval()
         self.pool = self._make_pool(self.state_dtype if self._on_gpu else None)
         return (FusedLM if self._on_gpu else PooledLM)(model, self.pool)
+
+    @placed
+    def adapter_base(self) -> Base:
+        return describe(self._module)
+
+    @placed
+    def load_adapter(self, index: int, layers: Mapping[str, Factors]) -> None:
+        with self._inference():
+            self._bank = self._bank or AdapterBank(self._module, self.slots + 1)
+            self._bank.add(index, layers)
+            self._wait()
+
+    @placed
+    def unload_adapter(self, index: int) -> None:
+        assert self._bank is not None
+        with self._inference():
+            self._bank.remove(index)
+            self._wait()
+
+    @placed
+    def assign_adapter(self, slot: int, index: int) -> None:
+        if self._bank and index != self.slot_adapters.get(slot, 0):
+            self._bank.of_slot[slot].fill_(index)
+            self._wait()
+        super().assign_adapter(slot, index)
 
     @placed
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
@@ -82,28 +115,33 @@ class LanguageBackend(TorchBackend):
         """The logits or, with `draws`, the sampled tokens."""
         self._begin()
         size, samples = self.size_of(batch), bool(draws)
-        key = (padded := self._buckets.padded(size)), samples
+        bank = self._bank if self.is_adapted(batch) else None
+        key = _key(padded := self._buckets.padded(size), samples, bank)
         if key not in self._recordings:
             if padded is None or not self._buckets.is_due(padded, key):
                 stage = self._stage(padded or size)  # padded even without a graph, to give a graph's bits
                 stage.load(batch, size, draws)
-                return self._forward(stage, samples)
-            self._record(padded, samples)
+                return self._forward(stage, samples, bank)
+            self._record(padded, samples, bank)
         self._recordings.move_to_end(key)
         stage, replay, output, _ = self._recordings[key]
         stage.load(batch, size, draws)
         replay()
         return output
 
-    def _record(self, size: Size, samples: bool) -> None:
+    def _record(self, size: Size, samples: bool, bank: AdapterBank | None = None) -> None:
         with self._inference():
             stage = self._stage(size)
-            self._recordings.record((size, samples), stage, partial(self._forward, stage, samples))
+            self._recordings.record(
+                _key(size, samples, bank), stage, partial(self._forward, stage, samples, bank)
+            )
 
-    def _forward(self, stage: TensorStage, samples: bool) -> Tensor:
+    def _forward(self, stage: TensorStage, samples: bool, bank: AdapterBank | None) -> Tensor:
         with self._inference():
             given = stage.upload()  # as part of the graph, which saves a call at each replay
-            logits = self._model(given["input_ids"], given["slots"], given["lengths"], given["positions"])
+            logits = self._model(
+                given["input_ids"], given["slots"], given["lengths"], given["positions"], bank
+            )
             if not samples:
                 return logits
             (rows, _, width), device = logits.shape, gpu.device_of(logits)
@@ -112,3 +150,7 @@ class LanguageBackend(TorchBackend):
             device.load(*plan.kernels)
             gpu.run(device, plan, logits=logits, draws=given["draws"], tokens=self._tokens)
             return self._tokens[:rows]
+
+
+def _key(size: Size | None, samples: bool, bank: AdapterBank | None) -> tuple[Any, ...]:
+    return (size, samples) if bank is None else (size, samples, bank.signature)

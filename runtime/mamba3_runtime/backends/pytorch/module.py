@@ -72,6 +72,7 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
 
     def _load_model(self, live: Any) -> Callable[..., Tensor]:
         self._attach(live)
+        self._module = live.module
         if gpu.device_of(live.module.lm_head.weight) is None:
             return PooledLM(live.module, self.pool)
         self._fused: FusedLM | None = FusedLM(live.module, self.pool)
@@ -85,7 +86,7 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
         super().close()
         self._fused = None
 
-    def _call_fused(self, *arguments: Tensor) -> Tensor:
+    def _call_fused(self, *arguments: Any) -> Tensor:
         self._fused = self._fused or FusedLM(self._live.module, self.pool)
         self._fused.read_weights()  # within the call, so that a CUDA graph repeats it
         return self._fused(*arguments)

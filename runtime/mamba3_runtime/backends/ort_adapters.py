@@ -1,0 +1,116 @@
+"""Unmerged LoRA adapters on ONNX Runtime: a copy of the graph that takes their factors as inputs.
+
+Each linear layer gains `where(mask, x @ down.T, 0) @ up`. The factors of a batch's adapters are joined along
+the rank, and a row's mask picks its own. So loading an adapter changes no session.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from mamba3_files.adapters import Base, Factors, sample_places
+from mamba3_plugins.native.cpu.proto import FLOAT, FLOAT16, INT_ATTRIBUTE, LINEAR, parse_model
+from mamba3_runtime.bundle.folder import view_tensors, widen
+from mamba3_runtime.bundle.manifest import Manifest
+
+_INT64, _BOOL = 7, 9
+_PARTS = {"down": FLOAT, "up": FLOAT, "mask": _BOOL, "shape": _INT64}  # each layer's inputs
+_ZERO = "adapter/zero"
+_EMBEDDING = "backbone.embedding.weight"
+_Joined = dict[str, tuple[Factors, tuple[int, ...]]]  # by layer, the factors and each adapter's rank
+
+
+def describe(manifest: Manifest, weights: Any) -> Base:
+    """A language model, from the content of its weights file."""
+    tensors = view_tensors(weights)
+    tied = set() if "lm_head.weight" in tensors else {"lm_head.weight", _EMBEDDING}
+    tensors.setdefault("lm_head.weight", tensors[_EMBEDDING])
+    linears = {
+        name.removesuffix(".weight"): x.shape
+        for name, x in tensors.items()
+        if name.endswith(".weight") and x.ndim == 2 and name != _EMBEDDING
+    }
+
+    def sample(name: str) -> list[float]:
+        x = tensors.get(name, np.zeros(0)).reshape(-1)
+        return widen(x[sample_places(x.size)]).tolist()
+
+    forms = {layer.shape.a_activation for layer in manifest.layers if layer.shape}
+    return Base(linears, tied, "+".join(sorted(forms)), sample)
+
+
+class AdaptedSession:
+    def __init__(self, graph: bytes, base: Base, open_session: Callable[[bytes], Any]) -> None:
+        self._sizes = {name: size for name, size in base.linears.items() if f"{name}.weight" not in base.tied}
+        self.session = open_session(_with_adapters(graph, self._sizes))
+        self._adapters: dict[int, Mapping[str, Factors]] = {}
+        self._joined: dict[bool, tuple[list[int], _Joined]] = {}  # the last for decoding, and for prompts
+
+    def add(self, index: int, layers: Mapping[str, Factors]) -> None:
+        self._adapters[index] = layers
+
+    def remove(self, index: int) -> None:
+        del self._adapters[index]
+        self._joined.clear()
+
+    def feeds(self, adapters: list[int], decoding: bool) -> dict[str, np.ndarray]:
+        """The added inputs for a batch whose rows have these adapters, where 0 is none."""
+        present = sorted(set(adapters) - {0})
+        if self._joined.get(decoding, ([],))[0] != present:
+            self._joined[decoding] = present, {name: self._join(name, present) for name in self._sizes}
+        feeds, masks = {_ZERO: np.zeros((), np.float32)}, {}
+        for name, ((down, up), ranks) in self._joined[decoding][1].items():
+            if ranks not in masks:
+                owners = np.repeat(present, ranks) if any(ranks) else np.array([-1])
+                masks[ranks] = np.array(adapters)[:, None, None] == owners
+            values = down, up, masks[ranks], np.array([len(adapters), -1, down.shape[1]], np.int64)
+            feeds.update(zip((f"{name}/{part}" for part in _PARTS), values, strict=True))
+        return feeds
+
+    def _join(self, name: str, present: list[int]) -> tuple[Factors, tuple[int, ...]]:
+        each = [self._adapters[index].get(name) for index in present]
+        outputs, inputs = self._sizes[name]
+        found = [x for x in each if x] or [
+            Factors(*(np.zeros((1, n), np.float32) for n in (inputs, outputs)))
+        ]
+        joined = found[0] if len(found) == 1 else Factors(*map(np.concatenate, zip(*found, strict=True)))
+        return joined, tuple(len(x.down) if x else 0 for x in each)
+
+
+def _with_adapters(data: bytes, layers: Mapping[str, Any]) -> bytes:
+    model = parse_model(data)
+    graph, remaining = model.graph, set(layers)
+    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
+    widened = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Cast"}
+    graph.input.add(name=_ZERO).type.tensor_type.elem_type = FLOAT
+    for node in [node for node in graph.node if node.op_type in ("Gemm", LINEAR)]:
+        name = widened.get(node.input[1], node.input[1]).removesuffix(".weight")
+        if name in remaining:
+            remaining.remove(name)
+            _adapt(graph, node, name, node.op_type == "Gemm" and types.get(node.input[1]) == FLOAT16)
+    if remaining:
+        raise ValueError(f"the bundle's graph has no product with {min(remaining)}: export it again")
+    return model.SerializeToString()
+
+
+def _adapt(graph: Any, linear: Any, name: str, in_f16: bool) -> None:
+    """New nodes go at the end, since ONNX Runtime sorts them."""
+
+    def add(op_type: str, *inputs: str, to: int = 0) -> str:
+        node = graph.node.add(op_type=op_type, input=inputs, output=[f"{name}/{len(graph.node)}"])
+        if to:
+            node.attribute.add(name="to", type=INT_ATTRIBUTE, i=to)
+        return node.output[0]
+
+    down, up, mask, shape = inputs = [f"{name}/{part}" for part in _PARTS]
+    for value, kind in zip(inputs, _PARTS.values(), strict=True):
+        graph.input.add(name=value).type.tensor_type.elem_type = kind
+    x, result, linear.output[0] = linear.input[0], linear.output[0], (plain := f"{name}/plain")
+    x = add("Reshape", add("Cast", x, to=FLOAT) if in_f16 else x, shape)  # (rows, time, inputs)
+    low = add("Where", mask, add("MatMul", x, add("Transpose", down)), _ZERO)
+    delta = add("Reshape", add("MatMul", low, up), add("Shape", plain))
+    delta = add("Cast", delta, to=FLOAT16) if in_f16 else delta
+    graph.node.add(op_type="Add", input=[plain, delta], output=[result])

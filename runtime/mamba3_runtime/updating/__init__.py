@@ -1,0 +1,1 @@
+"""Changing what a runtime runs while its streams stay open: adapters, and new weights."""
