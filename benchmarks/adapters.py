@@ -90,12 +90,15 @@ def main() -> None:
     loaded = Runtime.load(args.bundle, args.backend, slots) if args.bundle else sizes.runtime_of(model, slots)
     with loaded as runtime, tempfile.TemporaryDirectory() as name:
         torch.manual_seed(0)
-        seconds = []
+        seconds, cpu_seconds = [], []
         for index in range(ADAPTERS):
-            folder, start = write_adapter(model, Path(name, str(index))), time.perf_counter()
+            folder = write_adapter(model, Path(name, str(index)))
+            start, cpu_start = time.perf_counter(), time.process_time()
             runtime.load_adapter(str(index), folder)
             seconds.append(round(time.perf_counter() - start, 3))
+            cpu_seconds.append(round(time.process_time() - cpu_start, 3))
         result = {"backend": runtime.backend, "device": runtime.device, "load_seconds": seconds}
+        result["load_cpu_seconds"] = cpu_seconds
         result["error"] = check(runtime, model, folder, args.streams)
         on_gpu = runtime.device != "cpu"
         jobs = (

@@ -61,7 +61,8 @@ class AdaptedSession:
         present = sorted(set(adapters) - {0})
         if self._joined.get(decoding, ([],))[0] != present:
             self._joined[decoding] = present, {name: self._join(name, present) for name in self._sizes}
-        feeds, masks = {_ZERO: np.zeros((), np.float32)}, {}
+        feeds: dict[str, np.ndarray] = {_ZERO: np.zeros((), np.float32)}
+        masks = {}
         for name, ((down, up), ranks) in self._joined[decoding][1].items():
             if ranks not in masks:
                 owners = np.repeat(present, ranks) if any(ranks) else np.array([-1])

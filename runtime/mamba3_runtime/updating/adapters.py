@@ -130,11 +130,14 @@ def read_weights(source: str | os.PathLike[str], base: Base, manifest: Manifest)
     layers, digest = {}, hashlib.sha256()
     for name, (a, b, alpha) in sorted(checked.items()):
         with np.errstate(over="ignore"):
-            layers[name] = Factors(np.array(a), np.multiply(b.T, np.float32(alpha / len(a)), order="C"))
+            layers[name] = Factors(
+                np.array(a, order="C"), np.multiply(b.T, np.float32(alpha / len(a)), order="C")
+            )
         if not np.isfinite(layers[name].up).all():
             raise ValueError(f"{source}: {name} overflows once it is scaled by lora_alpha")
-        for part in (f"{name} {len(a)}".encode(), *(x.data for x in layers[name])):
-            digest.update(part)
+        digest.update(f"{name} {len(a)}".encode())
+        for factor in layers[name]:
+            digest.update(factor.data)
     if manifest.tokenizer and (path := open_source(source)(TOKENIZER)):
         own = manifest.files.get(TOKENIZER)
         if own is None or own.sha256 != hashlib.sha256(path.read_bytes()).hexdigest():

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mamba3_plugins import dense, describe
 from mamba3_plugins.cuda import cache, compiler
 from mamba3_plugins.cuda.launch import Target
+from mamba3_plugins.dense.low_rank import low_rank
 from mamba3_plugins.scan import backward, forward, qualify, routes
 from mamba3_plugins.scan.loader import Scan
 from mamba3_plugins.scan.routes import Route
@@ -134,6 +135,7 @@ def test_every_kernel_compiles_and_fits(arch):
     shape, dtype = {75: (SISO, "bf16"), 80: (MIMO, "f16"), 89: (SISO, "f16")}.get(arch, (MIMO, "bf16"))
     plans = [dense.add_norm(dtype, 1, 768, True, 1e-5), dense.swiglu(dtype, 1, 1536)]
     plans += [dense.matvec(kind, dtype, 8, 768, False, 1e-5) for kind in ("gate", "add")]
+    plans += [low_rank(dtype, 1, 1 + arch % 2, 8, 8, 16)]
     kernels = {launch.kernel for plan in plans for launch in plan.launches}
     for route in routes.admitted(shape, dtype, Target(arch, 1)):
         kernels |= {*forward.kernels(route), *backward.kernels(route).values()}
