@@ -30,6 +30,13 @@ def test_real_parser_and_builder(check, tmp_path):
     assert result.stdout.count("passed ") == len(paths)
 
 
+def test_the_graph_with_state_as_inputs_and_outputs_parses_and_its_other_nodes_build(tmp_path):
+    script = Path(__file__).with_name("with_rtx.py")
+    command = [sys.executable, script, "state_io", tmp_path, golden_bundle("mimo", "bf16")]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
 @pytest.mark.large
 def test_bf16_weights_stay_narrow_in_a_real_engine(tmp_path):
     script = Path(__file__).with_name("with_rtx.py")

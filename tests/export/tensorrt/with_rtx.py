@@ -3,6 +3,7 @@
 Usage: with_rtx.py CHECK FOLDER BUNDLE...
 """
 
+import contextlib
 import hashlib
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ import tensorrt_rtx as trt  # noqa: E402
 from mamba3_export.tensorrt.engine import profiles  # noqa: E402
 from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
 from mamba3_export.tensorrt.rtx import multiply_in_bf16  # noqa: E402
+from mamba3_export.tensorrt.state_io import expose_state  # noqa: E402
 from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
 from mamba3_runtime.bundle.engines import Limits  # noqa: E402
 from mamba3_runtime.bundle.folder import Bundle  # noqa: E402
@@ -29,9 +31,12 @@ class Listener(plugin.creator_class(trt)):
         seen.append((layer, phase))  # and no plugin, which RTX can't take
 
 
-def without_plugins(bundle, folder, keep=None):
+def without_plugins(bundle, folder, keep=None, state_io=False):
     """The plugin graph, with a slice of the right type and shape in place of each node but one."""
-    model = onnx.load(bundle.path / PLUGIN_GRAPH, load_external_data=False)
+    graph, _ = bundle.copy(PLUGIN_GRAPH, folder), bundle.copy(WEIGHTS, folder)
+    if state_io:
+        expose_state(graph, bundle.manifest)
+    model = onnx.load(graph, load_external_data=False)
     for index, node in enumerate([node for node in model.graph.node if node.domain]):
         if index != keep:
             names = [f"{node.name}/{part}" for part in ("start", "end", "axis")]
@@ -39,18 +44,17 @@ def without_plugins(bundle, folder, keep=None):
                 model.graph.initializer.append(
                     onnx.helper.make_tensor(name, onnx.TensorProto.INT64, [1], [value])
                 )
-            node.CopyFrom(
-                onnx.helper.make_node("Slice", [node.input[0], *names], list(node.output), node.name)
-            )
-    (folder / WEIGHTS).write_bytes((bundle.path / WEIGHTS).read_bytes())
+            for before, after in zip(node.input[3:], node.output[1:], strict=False):
+                model.graph.node.append(onnx.helper.make_node("Neg", [before], [after]))
+            node.CopyFrom(onnx.helper.make_node("Slice", [node.input[0], *names], node.output[:1], node.name))
     (folder / PLUGIN_GRAPH).write_bytes(model.SerializeToString())
     return folder / PLUGIN_GRAPH
 
 
-def build(bundle, graph, folder):
+def build(bundle, graph, folder, inputs_of=None):
     phases, timings = [], folder / "timings"
     options = {"workspace": 1 << 34, "timing_cache": timings, "progress": lambda *step: phases.append(step)}
-    plan = make_plan(trt, graph, profiles(bundle.manifest, graph.name, Limits()), **options)
+    plan = make_plan(trt, graph, profiles(bundle.manifest, inputs_of or graph.name, Limits()), **options)
     (folder / "plan").write_bytes(plan)
     assert (folder / "plan").stat().st_size == plan.nbytes > 0
     assert hashlib.sha256(plan).digest() == hashlib.sha256((folder / "plan").read_bytes()).digest()
@@ -87,6 +91,14 @@ def narrow(bundle, folder):
 
 def cut(bundle, folder):
     build(bundle, without_plugins(bundle, folder), folder)
+
+
+def state_io(bundle, folder):
+    seen.clear()
+    with contextlib.suppress(BuildError):
+        make_plan(trt, without_plugins(bundle, folder, keep=0, state_io=True), [])
+    assert [layer.pool for layer, _ in seen] == [None], seen
+    build(bundle, without_plugins(bundle, folder, state_io=True), folder, inputs_of=GRAPH)
 
 
 listener = Listener()

@@ -32,10 +32,15 @@ def lean():
     return pytest.importorskip("tensorrt_lean")
 
 
-def with_lean(headers, script, *arguments):
+def lean_library():
+    (path,) = Path(find_spec(f"{lean().__name__}_libs").origin).parent.glob("libnvinfer_lean.so.*")
+    return path
+
+
+def with_lean(headers, script, *arguments, **variables):
     lean()
     command = [sys.executable, "-c", f"{PROLOGUE}if True:{script}", library(headers), *arguments]
-    variables = os.environ | {"LD_LIBRARY_PATH": str(twin_driver().parent)} if arguments else None
+    variables = os.environ | {name: str(value) for name, value in variables.items()}
     result = subprocess.run(command, capture_output=True, text=True, env=variables)
     assert result.returncode == 0, result.stderr
     return result
@@ -75,6 +80,15 @@ def test_dlopen_registers_it_with_its_own_major_version_only(headers):
 
 
 @each_version
+def test_preloading_registers_it_before_the_host_has_loaded_tensorrt(headers, tmp_path):
+    (tmp_path / lean_library().name.replace("_lean", "")).symlink_to(lean_library())
+    result = with_lean(
+        headers, " print(bool(found()))", LD_PRELOAD=library(headers), LD_LIBRARY_PATH=tmp_path
+    )
+    assert result.stdout == f"{is_leans_major(headers)}\n"
+
+
+@each_version
 def test_the_python_plugin_replaces_it_or_says_that_it_cannot(headers):
     script = """
         from mamba3_plugins.tensorrt import plugin
@@ -103,17 +117,18 @@ def test_the_real_registry_makes_a_plugin_or_reports_why_not(headers, tmp_path):
             made = found().create_plugin("node", fields, trt.TensorRTPhase.RUNTIME)
             print(made and made.get_capability_interface(trt.PluginCapabilityType.CORE).plugin_name)
     """
-    result = with_lean(headers, script, layer.encode(), tmp_path / "code")
+    result = with_lean(
+        headers, script, layer.encode(), tmp_path / "code", LD_LIBRARY_PATH=twin_driver().parent
+    )
     assert result.stdout.split() == ["Mamba3Scan", "None", "None"]
     assert re.search("Mamba3Scan: .*checksum.*\n.*Mamba3Scan: .*no compiled kernels", result.stderr)
 
 
 @each_version
 def test_the_sample_builds_and_loads_the_library(headers, tmp_path):
-    (runtime,) = Path(find_spec(f"{lean().__name__}_libs").origin).parent.glob("libnvinfer_lean.so.*")
     options = {
         "TENSORRT_INCLUDE_DIR": headers,
-        "TENSORRT_LIBRARY": runtime,
+        "TENSORRT_LIBRARY": lean_library(),
         "CUDA_INCLUDE_DIR": cuda_headers(),
         "CUDA_LIBRARY": next(cuda_headers().parent.glob("lib*/libcudart.so.*")),
         "CMAKE_CXX_FLAGS": "-Wall -Wextra -Werror",
