@@ -62,6 +62,9 @@ class Backend(ABC):
         rows, positions = batch.positions.shape
         return Size(rows, batch.inputs[self._timed_input].shape[1], positions)
 
+    def check(self) -> None:  # noqa: B027
+        """Raise ValueError if a call can't run now. The runtime asks before any stream has moved."""
+
     @abstractmethod
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         """Advance the batch's slots. Outputs are by the manifest's names, and valid until the next call."""

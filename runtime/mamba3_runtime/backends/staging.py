@@ -37,6 +37,7 @@ class Stage:
             name: np.ndarray(shape, dtype, self.data, self.offsets[name])
             for name, (dtype, shape) in fields.items()
         }
+        self._rows: tuple[list[int], list[int]] | None = None
         self._clear()
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -58,12 +59,15 @@ class Stage:
     def load(self, batch: Batch, size: Size, draws: Sequence[Draw] = ()) -> None:
         """Write a batch of this `size` into the buffer, and pad it. The last upload must have finished."""
         arrays, (rows, time, positions) = self.arrays, size
-        if size != self.size and self._takes_tokens:
+        if self._takes_tokens and size != self.size:
             self._clear()
-        elif size != self.size:
-            arrays["lengths"][rows:], arrays["slots"][rows:] = 0, self._idle_slot
-        arrays["slots"][:rows] = batch.slots
-        arrays["lengths"][:rows] = batch.lengths
+        # A language model's stages share their memory. A module's keeps the rows of its last call.
+        if self._takes_tokens or self._rows != (batch.slots, batch.lengths):
+            self._rows = None
+            arrays["slots"][:rows], arrays["lengths"][:rows] = batch.slots, batch.lengths
+            if rows < self.size.rows:
+                arrays["slots"][rows:], arrays["lengths"][rows:] = self._idle_slot, 0
+            self._rows = batch.slots, batch.lengths
         if not self._takes_tokens:
             for name, array in batch.inputs.items():
                 if type(array) is View:

@@ -36,6 +36,22 @@ from mamba3_runtime.updating.adapters import Adapter, Adapters
 MAX_STREAMS = 1 << 16
 _INTERRUPTED = "was in a call that failed or was interrupted"
 _WENT_NON_FINITE = "gave NaN or infinity"
+_FORKED = (
+    "the runtime was loaded before fork(), and CUDA does not work in the child: "
+    "start workers with 'spawn', and load the runtime in each"
+)
+_on_a_gpu: WeakSet[Runtime] = WeakSet()
+
+
+def _close_in_child() -> None:
+    """The child has no CUDA context and none of the parent's threads, one of which may have held the lock."""
+    for runtime in _on_a_gpu:
+        runtime._lock, runtime._changing = threading.Lock(), threading.Lock()
+        runtime._closed = runtime._is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Runtime:
@@ -57,7 +73,9 @@ class Runtime:
         self._streams: WeakSet[Stream] = WeakSet()
         self._adapters = Adapters()
         self._resets = 0  # reloads without keep_state
-        self._closed = False
+        self._closed = self._is_forked = False
+        if backend.device != "cpu":
+            _on_a_gpu.add(self)
         self._free = list(reversed(range(backend.slots)))
         self._use(bundle, backend)
 
@@ -342,7 +360,7 @@ class Runtime:
 
     def _check_open(self) -> None:
         if self._closed:
-            raise StreamError("the runtime is closed: load the bundle again")
+            raise StreamError(_FORKED if self._is_forked else "the runtime is closed: load the bundle again")
 
     def _check_stream(self, stream: Any, *, allow_failed: bool = False) -> None:
         self._check_open()
@@ -371,6 +389,7 @@ class Runtime:
         for stream in streams:  # at a large batch, a call for each stream would slow decoding
             if type(stream) is not Stream or stream._runtime is not self or stream._closed or stream._fault:
                 self._check_stream(stream)
+        self._backend.check()
 
     def _as_stacked(self, inputs: Mapping[Stream, Any], last_only: bool) -> StackedCall | None:
         """The call in its quicker form, if the streams' inputs are alike and sound."""

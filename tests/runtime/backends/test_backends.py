@@ -62,7 +62,7 @@ def test_a_long_call_gives_the_same_bits_before_and_after_its_capture(target, ru
     stream = runtime.open()
     judge(stream.feed(tokens(90), last_only=True), tokens(90))
     assert len(recorded) == counts[-1]
-    judge(stream.feed([1]), [*tokens(90), 1])
+    judge(stream.feed(tokens(30)), tokens(90) + tokens(30))  # from a state that padding has not touched
 
 
 @pytest.mark.gpu

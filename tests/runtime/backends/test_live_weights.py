@@ -1,5 +1,7 @@
 """A live module's calls and snapshots follow its weights, however they were changed."""
 
+import copy
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -102,3 +104,56 @@ def test_a_parked_session_outlives_a_training_step():
         training_step(model.backbone.layers[0].mixer)
         assert Runtime.from_module(model).restore(first.snapshot().result()).length == 2
         assert first.feed([4]).result().shape == (1, 256)
+
+
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.extras = small_module(), nn.Sequential()
+        self.gain, self.offset = 1.0, torch.zeros(8)
+
+    def forward(self, x):
+        self.last = self.extras(self.inner(x)) * self.gain + self.offset
+        return self.last
+
+
+def test_graphs_follow_attributes_hooks_and_containers(bench):  # noqa: F811
+    module, x = Scaled().to(bench.torch_device), torch.ones(1, 1, 3)
+    module.offset = module.offset.to(bench.torch_device)
+    runtime = Runtime.from_module(module, torch.randn(1, 4, 3))
+    recordings = runtime._backend._recordings
+    for change in (
+        lambda: setattr(module, "gain", 2.0),
+        lambda: setattr(module, "offset", module.offset + 1),
+        lambda: module.extras.append(nn.Tanh()),
+        lambda: module.inner.register_forward_hook(lambda _, given, output: -output),
+        lambda: module.train(False),
+    ):
+        runtime.open().feed(x[0])
+        (before,) = recordings.values()
+        runtime.open().feed(x[0])
+        assert next(iter(recordings.values())) is before  # what forward itself sets is no change
+        result = change()
+        got = runtime.open().feed(x[0])
+        assert (next(iter(recordings.values())) is before) == (result is module)
+        with torch.no_grad():
+            assert error(got, copy.deepcopy(module)(x.to(bench.torch_device))[0]) < 1e-4
+
+
+def test_a_call_that_a_changed_module_refuses_costs_no_state(bench):  # noqa: F811
+    module, model = small_module().to(bench.torch_device), language_model().to(bench.torch_device)
+    frames = Runtime.from_module(module, torch.ones(1, 4, 3)).open()
+    tokens = Runtime.from_module(model, max_streams=1).open()
+    layer, module[1] = module[1], Mamba3(8, d_state=32, headdim=8, a_activation="heavy_tail")
+    hook = model.lm_head.register_forward_hook(lambda *_: None)
+    for stream, given, message in ((frames, torch.ones(1, 3), "another size"), (tokens, [1], "has a hook")):
+        with pytest.raises(ValueError, match=message):
+            stream.feed(given)
+    module[1] = copy.deepcopy(layer).to("meta")
+    with pytest.raises(ValueError, match="is now on meta"):
+        frames.feed(torch.ones(1, 3))
+    module[1] = layer
+    hook.remove()
+    frames.feed(torch.ones(1, 3))
+    tokens.feed([1])
+    assert frames.length == tokens.length == 1

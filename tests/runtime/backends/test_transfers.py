@@ -1,13 +1,15 @@
 """Parking and snapshots on a GPU: through a packed buffer, pinned memory and a thread."""
 
+import os
 import pickle
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from mamba3_runtime import Scheduler
+from mamba3_runtime import Scheduler, StreamError
 from mamba3_runtime.backends import transfers
 from mamba3_runtime.bundle import snapshot
 from tests.runtime.targets import PLUGIN_TARGETS, TORCH_TARGETS, tokens
@@ -80,3 +82,18 @@ def test_other_sessions_go_on_while_a_state_is_copied(target, judge, monkeypatch
         go.set()
         judge(call.result(60), [1, 2])
         judge(idle.feed(tokens(1)).result(60), [1, *tokens(1)])
+
+
+@pytest.mark.parametrize("target", PLUGIN_TARGETS[:1])
+def test_a_forked_process_is_refused_a_gpu_runtime_even_in_mid_call(runtime):
+    stream = runtime.open()
+    with runtime._lock:  # as if another thread were in a call
+        if not (child := os.fork()):
+            signal.alarm(20)
+            try:
+                stream.feed([1])
+            except StreamError as error:
+                os._exit("fork" not in str(error))
+            finally:
+                os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0 and len(stream.feed([1])) == 1

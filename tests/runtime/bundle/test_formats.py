@@ -76,6 +76,7 @@ def edited(path, value):
         (["layers", 0, "shape", "a_activation"], "relu", r"layers\[0\].shape: a_activation"),
         (["config", "a_activation"], "softplus", "checksum"),
         (["vocab_size"], 999, "vocab_size 999"),
+        (["files", "model.onnx", "size"], "big", r"files\['model.onnx'\].size"),
         (["files", "../outside"], {"size": 0, "sha256": ""}, "inside the bundle"),
         (["files", "/outside"], {"size": 0, "sha256": ""}, "inside the bundle"),
     ],

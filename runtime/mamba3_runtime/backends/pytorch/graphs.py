@@ -78,6 +78,7 @@ class Recording(NamedTuple):
     replay: Callable[[], object]
     output: Tensor  # valid until the next replay of any recording
     views: Any = None  # of the output, for its reader
+    held: Any = None  # tensors that the graph reads, and that nothing else may keep alive
 
 
 class Recordings(OrderedDict[Hashable, Recording]):

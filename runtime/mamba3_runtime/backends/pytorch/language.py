@@ -124,7 +124,7 @@ class LanguageBackend(TorchBackend):
                 return self._forward(stage, samples, bank)
             self._record(padded, samples, bank)
         self._recordings.move_to_end(key)
-        stage, replay, output, _ = self._recordings[key]
+        stage, replay, output, *_ = self._recordings[key]
         stage.load(batch, size, draws)
         replay()
         return output

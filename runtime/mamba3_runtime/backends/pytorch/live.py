@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import hashlib
-import itertools
 import re
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,10 @@ from typing import Any
 import torch
 from safetensors.torch import save
 from torch import Tensor
-from torch.nn.modules import module as torch_module
 
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.streaming.analysis import ModuleAnalysis
+from mamba3_runtime.backends.pytorch.watch import Watch
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import MODULE, LayerSpec, Manifest, fingerprint, tensor_metadata
 
@@ -47,7 +46,7 @@ class LiveModule(Bundle):
         self.module, self.manifest, self._dtypes = module, manifest, dtypes
         self.path = Path(type(module).__name__)
         self._hashed: tuple[Any, str] = None, ""  # the weights' checksums, and their SHA-256 at that time
-        self._watch()
+        self._device, self.watch = next(module.parameters()).device, Watch(module)
 
     def current_manifest(self) -> Manifest:
         """Has the fingerprint that an export would have now, so the two share snapshots.
@@ -78,33 +77,21 @@ class LiveModule(Bundle):
         return tuple(layers)
 
     def was_rebuilt(self) -> bool:
-        """Whether a tensor, submodule, hook or layer setting was replaced since the last call, which a CUDA
-        graph would not notice."""
-        if self._structure() == self._seen:
+        """Whether anything that a CUDA graph would not notice has changed since the last call.
+
+        Raises ValueError if the module no longer fits its streams.
+        """
+        if not self.watch.has_changed():
             return False
         self._current_layers()
-        self._watch()
+        for name, x in self.module.named_parameters():
+            if x.device != self._device:
+                raise ValueError(
+                    f"{name} is now on {x.device}, and the streams are on {self._device}: "
+                    "move it back, or make a new runtime"
+                )
+        self.watch = Watch(self.module)
         return True
-
-    def _watch(self) -> None:
-        self.parts = list(self.module.modules())
-        self._mixers = [part for part in self.parts if isinstance(part, Mamba3)]
-        # torch's own tables, since walking them through its public iterators takes longer than a step.
-        self._children = [part._modules.values() for part in self.parts if part._modules]
-        self._hooks = [x for part in self.parts for x in (part._forward_pre_hooks, part._forward_hooks)]
-        self._hooks += [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
-        tables: list[Any] = [table for part in self.parts for table in (part._parameters, part._buffers)]
-        self._tensors = [table.values() for table in tables if table]
-        self._seen = self._structure()
-
-    def _structure(self) -> tuple[list[Any], ...]:
-        chain, strided = itertools.chain.from_iterable, torch.strided
-        return (
-            [id(x) if x is None or x.layout is not strided else x.data_ptr() for x in chain(self._tensors)],
-            list(chain(self._children)),
-            [mixer.shape for mixer in self._mixers],
-            list(chain(filter(None, self._hooks))),
-        )
 
 
 def _checksums(weight: Tensor) -> list[int]:

@@ -58,12 +58,13 @@ class _LiveBackend(TorchBackend):
         self._live = live
         self.pool = self._make_pool(None)  # the tokens in a ring would be read with later weights
 
-    def _begin(self) -> None:
-        super()._begin()
+    def check(self) -> None:
         if self._live.was_rebuilt():
             self._forget()
 
+    @placed
     def _forget(self) -> None:
+        self._wait()  # an interrupted call's graph may still be running
         self._recordings.clear()
 
 
@@ -73,10 +74,17 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
     def _load_model(self, live: Any) -> Callable[..., Tensor]:
         self._attach(live)
         self._module = live.module
-        if gpu.device_of(live.module.lm_head.weight) is None:
+        self._fuses = gpu.device_of(live.module.lm_head.weight) is not None
+        if not self._fuses:
             return PooledLM(live.module, self.pool)
         self._fused: FusedLM | None = FusedLM(live.module, self.pool)
         return self._call_fused
+
+    def check(self) -> None:
+        super().check()
+        if self._fuses and self._fused is None:
+            with self._placement(), self._inference():
+                self._fused = FusedLM(self._live.module, self.pool)
 
     def _forget(self) -> None:
         super()._forget()
@@ -87,7 +95,7 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
         self._fused = None
 
     def _call_fused(self, *arguments: Any) -> Tensor:
-        self._fused = self._fused or FusedLM(self._live.module, self.pool)
+        assert self._fused is not None
         self._fused.read_weights()  # within the call, so that a CUDA graph repeats it
         return self._fused(*arguments)
 
@@ -203,6 +211,7 @@ class _ModuleBackend(_LiveBackend):
             else:
                 try:
                     self._recordings.record(key, stage, call, outputs)
+                    self._recordings[key] = self._recordings[key]._replace(held=self._live.watch.values)
                 except RuntimeError as error:
                     _log.warning("Running without CUDA graphs, since capture failed: %s", error)
         self._replays = key in self._recordings
@@ -226,7 +235,7 @@ class _ModuleBackend(_LiveBackend):
     def _scan_parameters(self) -> dict[nn.Module, Tensor]:
         """Each plain layer's flattened small parameters. In a graph, one launch for all saves one a layer."""
         pieces, sizes = [], {}
-        for layer in self._live.parts:
+        for layer in self._live.watch.parts:
             if isinstance(layer, Mamba3) and all(
                 type(x) is nn.Parameter and x.shape == layer.shape.parameters[name]
                 for name, x in layer.scan_parameters().items()
@@ -242,7 +251,7 @@ class _ModuleBackend(_LiveBackend):
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Eval mode for this call alone, and cuDNN without the TF32 that it defaults to."""
-        training = [part for part in self._live.parts if part.training]
+        training = [part for part in self._live.watch.parts if part.training]
         cudnn: Any = torch.backends.cudnn
         tf32 = [x for x in (cudnn.conv, cudnn.rnn) if x.fp32_precision == "tf32"] if self._on_gpu else []
         try:
@@ -252,6 +261,7 @@ class _ModuleBackend(_LiveBackend):
                 kind.fp32_precision = "ieee"
             yield
         finally:
+            self._live.watch.accept_attributes()
             for part in training:
                 part.training = True
             for kind in tf32:

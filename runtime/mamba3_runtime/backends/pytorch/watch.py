@@ -1,0 +1,63 @@
+"""Noticing the changes to a live module that a CUDA graph of it would miss.
+
+A graph reads tensors at fixed addresses and runs no Python, so it follows only what is written in place.
+Every call asks, so this reads torch's own tables: its public iterators would take longer than a step.
+"""
+
+from __future__ import annotations
+
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+
+from mamba3_model import Mamba3
+
+_SCALARS = frozenset({bool, int, float, str, type(None)})
+_CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+_UNREAD = {"training", "in_features", "out_features", *vars(nn.Module())}
+
+
+class Watch:
+    """A module's tensors, submodules, hooks and plain attributes, as they were when this was made."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.parts = parts = list(module.modules())
+        tables: list[Any] = [x for part in parts for x in (part._parameters, part._buffers) if x]
+        tables += [part._modules for part in parts if part._modules or isinstance(part, _CONTAINERS)]
+        self._tables = [table.values() for table in tables]
+        self._members = list(chain(*self._tables))  # kept alive, so that no other object takes their ids
+        self._tensors = [x for x in self._members if isinstance(x, Tensor) and x.layout is torch.strided]
+        self._hooks = [x for part in parts for x in (part._forward_pre_hooks, part._forward_hooks)]
+        self._hooks += [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+        self._mixers = [part for part in parts if isinstance(part, Mamba3)]
+        self._attributes = [
+            (vars(part), name)
+            for part in parts
+            if type(part) is not Mamba3  # which computes from `shape` alone
+            for name, value in vars(part).items()
+            if name not in _UNREAD and (type(value) in _SCALARS or isinstance(value, Tensor))
+        ]
+        self._seen = self._structure()
+        self.accept_attributes()
+
+    def has_changed(self) -> bool:
+        return self._structure() != self._seen or self._settings() != self._seen_settings
+
+    def accept_attributes(self) -> None:
+        """Call after `forward` has run: what it assigns itself, such as a cache, is no change."""
+        self.values = [own.get(name) for own, name in self._attributes]  # a graph that reads one must keep it
+        self._seen_settings = self._settings()
+
+    def _structure(self) -> tuple[list[Any], ...]:
+        return (
+            list(map(id, chain(*self._tables))),
+            list(map(Tensor.data_ptr, self._tensors)),
+            list(chain(*filter(None, self._hooks))),
+            [mixer.shape for mixer in self._mixers],
+        )
+
+    def _settings(self) -> list[Any]:
+        return [x if type(x := own.get(name)) in _SCALARS else id(x) for own, name in self._attributes]
