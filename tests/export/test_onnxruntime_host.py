@@ -40,10 +40,11 @@ def test_the_sample_streams_a_language_model_to_its_golden_logits(host, per_call
     assert error(np.frombuffer(done.stdout, np.float32), want["logits"][0].ravel()) < LOGITS_BOUND["f32"]
 
 
-def test_the_sample_streams_a_released_16_bit_module(host, tmp_path):
+def test_the_sample_streams_a_released_16_bit_module(host, tmp_path, mamba3):
     bundle = Bundle(FORMAT_V1 / "bf16-bundle")
     want, _ = bundle.tensors("expected.safetensors")
-    write_host_folder(tmp_path, bundle.path)
+    code, out, _ = mamba3("native", "onnxruntime", "--bundle", bundle.path, "-o", tmp_path)
+    assert (code, out) == (0, f"{tmp_path / 'libmamba3_onnxruntime.so'}\n")
     done = stream(host, want["x"][0].tobytes(), "10", folder=tmp_path)
     assert error(np.frombuffer(done.stdout, np.float32), want["output"][0].ravel()) < 1e-5
 
@@ -54,6 +55,20 @@ def test_the_sample_streams_a_released_16_bit_module(host, tmp_path):
 def test_the_sample_refuses_bad_input(host, data, message):
     done = stream(host, data)
     assert done.returncode == 1 and message in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["onnxruntime", "--cuda", "."], "are for `mamba3 native tensorrt`"),
+        (["tensorrt", "--bundle", "."], "are for `mamba3 native onnxruntime`"),
+        (["onnxruntime", "--compiler", "no-such-compiler"], "no-such-compiler"),
+        (["onnxruntime", "--compiler", "false"], "could not compile"),
+    ],
+)
+def test_the_command_says_what_is_wrong_and_writes_nothing(mamba3, tmp_path, arguments, message):
+    code, _, err = mamba3("native", *arguments, "-o", tmp_path / "out")
+    assert code == 1 and message in err and not any(tmp_path.iterdir())
 
 
 def test_no_other_models_weights_are_replaced(tmp_path):

@@ -103,6 +103,15 @@ def test_the_weights_are_read_where_they_are_mapped():
                 before = after
 
 
+def test_single_steps_follow_the_state_when_the_pool_grows():
+    with ORT.load() as runtime:
+        streams, got = [runtime.open()], []
+        for token in tokens(6):
+            got.append(streams[-1].feed([token]))
+            streams.append(streams[-1].fork())
+    assert error(np.concatenate(got), reference(tokens(6))) < 1e-4
+
+
 def test_a_pool_takes_memory_only_for_the_slots_in_use():
     layouts = [layer.layout() for layer in read_manifest(ORT.bundle()).layers]
     pool = HostPool(layouts, 1 << 16)

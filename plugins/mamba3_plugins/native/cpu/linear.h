@@ -21,9 +21,9 @@ struct Linear {
 };
 
 // A task takes this many outputs. Up to FEW_ROWS, transposing their weights would cost more than it saves.
-constexpr i64 PANEL_COLUMNS = 64, FEW_ROWS = 16;
+constexpr i64 PANEL_COLUMNS = 64, FEW_ROWS = 32;
 // A transposed panel of this depth fills half of a small second-level cache.
-constexpr i64 PANEL_DEPTH = 512;
+constexpr i64 PANEL_DEPTH = 1024;
 
 template <class T>
 void linear_panel(const Linear<T>& l, i64 first) {
@@ -34,11 +34,23 @@ void linear_panel(const Linear<T>& l, i64 first) {
   if (l.rows <= FEW_ROWS || l.depth == 0) {
     dots<T>({y, x, w, l.rows, columns, l.depth});
   } else {
-    const Output panel = {task_scratch.reserve(PANEL_DEPTH * PANEL_COLUMNS), PANEL_COLUMNS};
+    // In strips of one tile's width, each of which a tile then reads in address order.
+    float* panel = task_scratch.reserve(PANEL_DEPTH * PANEL_COLUMNS);
     for (i64 k = 0; k < l.depth; k += PANEL_DEPTH) {
       const i64 depth = least(PANEL_DEPTH, l.depth - k);
-      transpose(panel, w.from(0, k), columns, depth, padded(columns));
-      multiply({y, plain(x.from(0, k)), panel, l.rows, columns, depth, k > 0});
+      for (i64 j = 0; j < columns; j += TILE_COLUMNS) {
+        const i64 count = least(TILE_COLUMNS, columns - j);
+        transpose({panel + j * depth, TILE_COLUMNS}, w.from(j, k), count, depth, padded(count));
+      }
+      multiply({y,
+                plain(x.from(0, k)),
+                {panel, TILE_COLUMNS},
+                l.rows,
+                columns,
+                depth,
+                k > 0,
+                1,
+                depth * TILE_COLUMNS});
     }
   }
   for (const Input addend : {Input{l.bias, 0}, Input{l.residual, l.columns}})

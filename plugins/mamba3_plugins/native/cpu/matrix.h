@@ -25,6 +25,9 @@ struct Strided {
 INLINE Strided plain(Input a) { return {a.data, a.stride, 1}; }
 INLINE Strided transposed(Input a) { return {a.data, 1, a.stride}; }
 
+// A tile's sums stay in registers, beside one row of B and one number of A.
+constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLUMNS = TILE_VECTORS * LANES;
+
 // C = A B, or C = keep C + A B. The rows of B must be readable up to padded(columns).
 struct Product {
   Output c;   // (rows, columns)
@@ -33,10 +36,8 @@ struct Product {
   i64 rows, columns, depth;
   bool accumulate = false;
   float keep = 1;
+  i64 strip = TILE_COLUMNS;  // in B, from one tile's first column to the next's
 };
-
-// A tile's sums stay in registers, beside one row of B and one number of A.
-constexpr int TILE_ROWS = 6, TILE_VECTORS = REGISTERS / 8, TILE_COLUMNS = TILE_VECTORS * LANES;
 
 // Only a tile of one vector may reach past the last column.
 template <int ROWS, int VECTORS>
@@ -49,8 +50,11 @@ INLINE void multiply_tile(const Product& p, i64 row, i64 column) {
       total[i][j] = p.accumulate ? load(c[i] + j * LANES, count) * p.keep : Floats{};
     }
   }
-  const float *a = p.a.data + row * p.a.down, *b = p.b.data + column;
+  const float *a = p.a.data + row * p.a.down,
+              *b = p.b.data + column / TILE_COLUMNS * p.strip + column % TILE_COLUMNS;
   const i64 down = p.a.down, across = p.a.across, stride = p.b.stride;
+  UNROLL for (int i = 0; i < ROWS; ++i) prefetch(c[i], ROWS * c.stride * sizeof(float));  // the tile below
+#pragma GCC unroll 4
   for (i64 left = p.depth; left > 0; --left, a += across, b += stride) {
     Floats right[VECTORS];
     UNROLL for (int j = 0; j < VECTORS; ++j) right[j] = load(b + j * LANES);
@@ -110,12 +114,9 @@ void dot_tile(const Dots<T>& d, i64 row, i64 column) {
   };
   // Rows are too short for the hardware's prefetcher, so fetch those of a later tile, in address order.
   constexpr int STEP_BYTES = COLUMNS * LANES * sizeof(T);
-  std::uintptr_t ahead = std::uintptr_t(w[0]) + 2 * DOTS * d.w.stride * sizeof(T);
-  i64 k = 0;
+  i64 k = 0, ahead = 2 * DOTS * d.w.stride * sizeof(T);
   for (; k + LANES <= depth; k += LANES, ahead += STEP_BYTES) {
-    UNROLL for (int line = 0; line < STEP_BYTES; line += 64) {
-      __builtin_prefetch(reinterpret_cast<const void*>(ahead + line), 0, 2);
-    }
+    UNROLL for (int line = 0; line < STEP_BYTES; line += 64) prefetch<SECOND_LEVEL>(w[0], ahead + line);
     add(k, LANES);
   }
   if (k < depth) add(k, depth - k);

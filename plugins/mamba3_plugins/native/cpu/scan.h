@@ -162,7 +162,7 @@ class Head {
         Floats even = {}, odd = {};
         i64 n = 0;
         for (; n + 2 * LANES <= N; n += 2 * LANES) {
-          __builtin_prefetch(reinterpret_cast<const void*>(std::uintptr_t(s + n) + PREFETCH_BYTES));
+          prefetch(s + n, PREFETCH_BYTES);
           update(n, LANES, even), update(n + LANES, LANES, odd);
         }
         for (; n < N; n += LANES) update(n, N - n, even);

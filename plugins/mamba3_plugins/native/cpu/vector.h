@@ -114,6 +114,14 @@ INLINE void store(float* to, Floats v, i64 count) {
 #endif
 }
 
+constexpr int FIRST_LEVEL = 3, SECOND_LEVEL = 2;
+
+// Into that cache. The address need not be valid.
+template <int CACHE = FIRST_LEVEL>
+INLINE void prefetch(const void* base, i64 bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes), 0, CACHE);
+}
+
 // Stops GCC from loading a value again for each multiply-add that uses it.
 INLINE Floats in_register(Floats v) {
 #if defined(__x86_64__)

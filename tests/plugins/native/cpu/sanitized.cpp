@@ -29,7 +29,7 @@ int main(int, char** argv) {
     const Pool pool = {PLAIN_POOL, 2, angle.data(), ssm.data(), k.data(), v.data()};
     scan(l, {proj.data(), params.data(), slots, lengths, pool, out.data(), 2, time}, threads);
 
-    const i64 rows = up_to(30), columns = 1 + up_to(140), depth = 1 + up_to(round % 10 ? 40 : 600);
+    const i64 rows = up_to(60), columns = 1 + up_to(140), depth = 1 + up_to(round % 10 ? 40 : 1200);
     Buffer x(rows * depth), bias(columns), y(rows * columns, NAN), residual(y.size()), norm(depth);
     const std::vector<BF16> weight(columns * depth);
     rms_norm({x.data(), depth}, {x.data(), depth}, norm.data(), 1, rows, depth, threads);

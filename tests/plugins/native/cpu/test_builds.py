@@ -30,7 +30,7 @@ from tests.plugins.native.cpu.graphs import (
 from tests.plugins.shapes import MIMO, SISO, SMALL
 from tests.support import ROOT, error
 
-HEADERS = os.environ.get("ONNXRUNTIME_INCLUDE")  # the folder of onnxruntime_c_api.h
+HEADERS = os.environ.get("MAMBA3_TEST_ONNXRUNTIME")  # the folder of onnxruntime_c_api.h
 ARM_COMPILER, ARM_LIBRARIES = "aarch64-linux-gnu-g++", "/usr/aarch64-linux-gnu/lib"
 # ONNX Runtime's wheel for Arm, which .ci/run unpacks here.
 ARM_WHEEL = Path(sys.prefix) / "onnxruntime-aarch64"
@@ -48,7 +48,7 @@ def output_of(*command, **options):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, **options).stdout
 
 
-@pytest.mark.skipif(not HEADERS, reason="ONNXRUNTIME_INCLUDE is not set")
+@pytest.mark.skipif(not HEADERS, reason="MAMBA3_TEST_ONNXRUNTIME is not set")
 def test_every_declaration_has_the_real_headers_position_type_and_value(tmp_path):
     ours = (library.SOURCES / "ort_api.h").read_text()
     lines = [f"NUMBER({name})" for name in re.findall(r"(\w+) = \d+", ours)]

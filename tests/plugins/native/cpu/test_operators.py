@@ -226,12 +226,12 @@ def test_a_damaged_field_is_refused_by_name(old, new, message):
 @each_instruction_set
 @settings(max_examples=40)
 @given(
-    sizes=st.tuples(st.integers(0, 40), st.integers(1, 150), st.integers(1, 70)),
+    sizes=st.tuples(st.integers(0, 70), st.integers(1, 150), st.integers(1, 70)),
     dtype=st.sampled_from(WEIGHT_TYPES),
     biased=st.booleans(),
 )
 @example(sizes=(1, 300, 1100), dtype=WEIGHT_TYPES[2], biased=False)
-@example(sizes=(26, 300, 1100), dtype=WEIGHT_TYPES[1], biased=True)
+@example(sizes=(38, 300, 1100), dtype=WEIGHT_TYPES[1], biased=True)
 def test_a_linear_layer_of_any_size_matches_float64_on_any_threads(instructions, sizes, dtype, biased):
     (rows, columns, depth), random = sizes, np.random.default_rng(0)
     x, bias = random.uniform(0, 1, (1, rows, depth)).astype(np.float32), random.uniform(0, 1, columns)
