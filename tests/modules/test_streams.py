@@ -175,6 +175,37 @@ def test_stacked_inputs_on_the_host_and_on_the_device(load, last_only):
         assert_same(got, offline(module, frames(rows[0], 0, 1)))
 
 
+@pytest.mark.parametrize("load", ["tensorrt", WAYS[-1]], indirect=True)
+def test_a_result_on_the_device_is_reused_only_once_it_has_gone(load):
+    module, runtime = load("policy")
+    queue, row, stream = runtime._backend.queue, sequence(module, 4), runtime.open()
+
+    def step(at):
+        given = {name: x[None] for name, x in frames(row, at, at + 1).items()}
+        return runtime.feed_stacked([stream], given, on_device=True)["mean"]
+
+    (kept,), dropped = step(0).rows(), step(1).address
+    assert step(2).address == dropped != kept.address
+    step(3)
+    assert_same({"mean": View.of(kept, queue).download(queue)}, {"mean": offline(module, row)["mean"][:1]})
+
+
+@pytest.mark.gpu
+def test_stacked_torch_tensors_are_read_in_stream_order():
+    torch.manual_seed(0)
+    layer, x = zoo.layer().cuda(), torch.randn(3, 5, 8, device="cuda")
+    with Runtime.from_module(layer, x) as runtime, torch.no_grad():
+        streams, want, got = [runtime.open() for _ in x], layer(x).cpu().numpy(), []
+        for at in range(5):
+            order = [2, 0, 1] if at == 3 else [0, 1, 2]  # so that the slots must be uploaded again
+            with torch.cuda.stream(torch.cuda.Stream()):
+                torch.cuda._sleep(20_000_000)
+                frame = torch.stack([x[row, at : at + 1] for row in order])
+                result = runtime.feed_stacked([streams[row] for row in order], frame, on_device=True)
+            got.append(torch.from_dlpack(result).cpu().numpy()[np.argsort(order)])
+    assert_same({"output": np.concatenate(got, 1)}, {"output": want})
+
+
 def test_a_refused_stacked_call_moves_no_stream():
     module, runtime = zoo.make("policy"), Runtime.load(zoo.bundle("policy"), device="cpu")
     streams, closed = [runtime.open(), runtime.open()], runtime.open()

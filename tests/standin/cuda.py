@@ -97,6 +97,8 @@ class Driver:
         for work in self._pending.pop(stream, ()):
             work()
 
+    cuCtxSynchronize = drain
+
     def cuDriverGetVersion(self):
         return 99000
 

@@ -13,6 +13,7 @@ from mamba3_model.layers.interception import intercepted
 from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.ops import gpu
 from mamba3_model.ops.scan import scan
+from mamba3_plugins.scan.forward import early_step
 
 
 @dataclass(frozen=True)
@@ -77,15 +78,21 @@ def advance_in_pool(
     """An `Advance`, given a pool of plain layouts and int32 slots. On the kernels it never synchronises.
 
     `flattened` holds the small parameters of those layers for which the caller has flattened them already.
+    A launch that overlaps with no other must come between that and the layer's scan.
     """
     params, shape = layer.scan_parameters(), layer.shape
     if use.index is None or lengths is None:
         return scan(proj, params, shape)[0]
     own = pool.layers[use.index]
     rows = own.rows_of(slots)
-    if proj.dtype in gpu.DTYPES and gpu.device_of(proj):
-        flat = flattened[layer] if layer in flattened else gpu.flatten_parameters(params, shape)
-        return own.scan(shape, gpu.readable(proj), flat, rows, lengths.contiguous())
+    if proj.dtype in gpu.DTYPES and (device := gpu.device_of(proj)):
+        flat, plan = flattened.get(layer), None
+        if flat is None:
+            flat = gpu.flatten_parameters(params, shape)
+        elif use.rows == proj.shape[1] == 1:  # nothing but `proj` was computed for this step
+            plan = early_step(shape, gpu.DTYPES[proj.dtype], device.target, len(proj))
+            device.load(*plan.kernels if plan else ())
+        return own.scan(shape, gpu.readable(proj), flat, rows, lengths.contiguous(), plan)
     # Rows of length 0 share a spare slot, and write back what they read.
     out, after = scan(proj, params, shape, own.gather(rows), lengths)
     own.scatter(rows, after)

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import sys
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -10,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from mamba3_plugins.cuda import queues
 from mamba3_plugins.cuda.compiler import INSTALL
 from mamba3_plugins.cuda.launch import aligned
 from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, Resource, entered
+from mamba3_plugins.tensors import TENSOR_DTYPES
 
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's device types
+_RECYCLED_BYTES = 64 << 20
 
 
 def _strided_view() -> Any:
@@ -87,7 +93,39 @@ def empty_arrays(queue: Queue, shapes: Sequence[tuple[int, ...]], dtype: Any) ->
     return [DeviceArray(queue, memory, at, shape, dtype) for at, shape in zip(offsets, shapes, strict=False)]
 
 
+class Recycler:
+    """Makes one result again and again, in the memory of the last that was dropped, as allocating is slow."""
+
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._spare: deque[tuple[int, Resource]] = deque(maxlen=1)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> DeviceArray:
+        queue, spare, size = self._queue, self._spare, math.prod(shape) * np.dtype(dtype).itemsize
+        held, memory = spare.pop() if spare else (-1, None)
+        if memory and held == size:
+            queue.synchronize_context()  # as freeing would: its last user may still have work queued on it
+        else:
+            memory = queue.allocate(size)
+        if size > _RECYCLED_BYTES:
+            return DeviceArray(queue, memory, 0, shape, dtype)
+        loan = Resource(queue.context, memory.handle, lambda _: spare.append((size, memory)))
+        return DeviceArray(queue, loan, 0, shape, dtype)
+
+
+def _is_torch_tensor(array: Any) -> bool:
+    return "torch" in sys.modules and type(array) is sys.modules["torch"].Tensor
+
+
+@functools.cache
+def _numpy_type(dtype: Any) -> np.dtype | None:
+    name = str(dtype).removeprefix("torch.")
+    return np.dtype(name) if name in TENSOR_DTYPES else None
+
+
 def is_on_device(array: Any) -> bool:
+    if _is_torch_tensor(array):
+        return array.is_cuda
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (_CUDA, _CUDA_MANAGED)
     return hasattr(array, "__cuda_array_interface__")
@@ -105,6 +143,8 @@ class View:
 
     @classmethod
     def of(cls, array: Any, queue: Queue) -> View:
+        if _is_torch_tensor(array) and (view := cls._of_tensor(array, queue)):
+            return view
         if not hasattr(array, "__dlpack__"):
             given = array.__cuda_array_interface__
             if given.get("mask") is not None:
@@ -127,6 +167,21 @@ class View:
             ) from None
         strides = view.strides and tuple(stride * dtype.itemsize for stride in view.strides)
         return cls(view.ptr, view.shape, strides, dtype, view)
+
+    @classmethod
+    def _of_tensor(cls, x: Any, queue: Queue) -> View | None:
+        """The usual torch tensor, without DLPack, which takes about as long as a small module's frame."""
+        torch, dtype, ordinal = sys.modules["torch"], _numpy_type(x.dtype), queue.ordinal
+        if dtype is None or x.requires_grad or x.layout is not torch.strided or x.is_neg():
+            return None
+        if (
+            x.get_device() != ordinal
+            or not x.is_contiguous()
+            or queue.context != queues.primary_context(ordinal)
+        ):
+            return None
+        queue.synchronize(torch._C._cuda_getCurrentRawStream(ordinal))
+        return cls(x.data_ptr(), tuple(x.shape), None, dtype, x)
 
     @property
     def nbytes(self) -> int:

@@ -98,6 +98,8 @@ class Queue:
         self._side: Resource | None = None
 
     def _call(self, function: str, *args: Any) -> Any:
+        if is_current(self.context):  # saves a microsecond or two
+            return driver.call(function, *args)
         with entered(self.context):
             return driver.call(function, *args)
 
@@ -157,6 +159,9 @@ class Queue:
 
     def synchronize(self, stream: int | None = None) -> None:
         self._call("cuStreamSynchronize", self.stream if stream is None else stream)
+
+    def synchronize_context(self) -> None:
+        self._call("cuCtxSynchronize")
 
     def rehearse(self, work: Callable[[int], None]) -> None:
         """Warm up `work(stream)` on the capture stream, so that its first-use setup is not captured."""

@@ -7,7 +7,7 @@ import functools
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
 from mamba3_plugins.scan.shape import ITEM_BYTES
 
-MATVEC_KINDS = ("project", "gate", "logits", "add")
+MATVEC_KINDS = ("project", "gate", "logits", "add", "linear")
 MATVEC_TOKENS = 8  # the most
 _THREADS = 256
 _LANE_BYTES = 256  # of weights that a lane of matvec.cu holds in registers
@@ -40,7 +40,7 @@ def matvec(
     """None where rows of the weight are unaligned, or too long for the registers or for shared memory."""
     row_bytes, padded = columns * ITEM_BYTES[dtype], 1 << (tokens - 1).bit_length()
     fitting = 32 * _LANE_BYTES // row_bytes
-    tiles = 1 if kind == "add" else min(fitting, 2)  # "add" has few rows, and wants them spread out
+    tiles = 1 if kind in ("add", "linear") else min(fitting, 2)  # these have few rows, to be spread out
     shared_bytes = padded * (ceil_div(row_bytes, 128) * 128 + 128 + 256 * tiles)
     too_long = fitting < (2 if kind == "gate" else 1) or shared_bytes > 1024 * (64 if arch == 75 else 99)
     if row_bytes % 16 or too_long or tokens > MATVEC_TOKENS:

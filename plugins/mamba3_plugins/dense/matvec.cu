@@ -15,11 +15,12 @@ struct Args {
   i64 tokens;  // at most TOKENS
 };
 
-// Values of KIND. All but ADD read the normed residual.
+// Values of KIND. Those before ADD read the normed residual.
 #define PROJECT 0  // out = W x
 #define GATE 1     // out = value * SiLU(gate); the weight has the gates' rows after the values'
 #define LOGITS 2   // logits = W x
 #define ADD 3      // residual += W input
+#define LINEAR 4   // out = W input
 
 static_assert(PIECE > 1 && (KIND != ADD || ROUNDS == 1) && TOKENS <= 8 && (KIND != GATE || ROW_TILES == 2));
 constexpr int PIECES = COLUMNS / PIECE, OWN_PIECES = CEIL_DIV(PIECES, 32);
@@ -91,12 +92,12 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
   const auto writes = [&] { return token < a.tokens && first + row < a.rows; };
   const auto start_of = [&](int t) { return (TOKENS > 2 ? smaller(t, a.tokens - 1) : t) * COLUMNS; };
   float before = 0;
-  if (KIND == ADD) {
+  if (KIND >= ADD) {
     await_previous_launch();
     EACH (t, TOKENS)
       EACH (i, CEIL_DIV(PIECES, THREADS))
         if (own_run(i) < PIECES) copy_async(&s.x[t][own_run(i)], a.input + start_of(t) + own_run(i) * PIECE);
-    if (writes()) before = a.residual[token * a.rows + first + row];
+    if (KIND == ADD && writes()) before = a.residual[token * a.rows + first + row];
     await_copies();
   } else {
     Spread x[AT_ONCE], norm_weight;
@@ -121,7 +122,7 @@ KERNEL(THREADS, 2) ENTRY(const Args a) {
     EACH (w, WARPS)
       sum += s.sums[token][row][w], gate += KIND == GATE ? s.sums[token][(8 + row) % (8 * ROW_TILES)][w] : 0;
     const i64 at = token * a.rows + first + row;
-    if (KIND == PROJECT) a.out[at] = narrow(sum);
+    if (KIND == PROJECT || KIND == LINEAR) a.out[at] = narrow(sum);
     if (KIND == GATE) a.out[at] = narrow(sum * silu(gate));
     if (KIND == LOGITS) a.logits[at] = sum;
     if (KIND == ADD) a.residual[at] = before + sum;

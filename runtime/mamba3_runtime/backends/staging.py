@@ -37,7 +37,7 @@ class Stage:
             name: np.ndarray(shape, dtype, self.data, self.offsets[name])
             for name, (dtype, shape) in fields.items()
         }
-        self._rows: tuple[list[int], list[int]] | None = None
+        self.rows: tuple[list[int], list[int]] | None = None  # the slots and lengths that are loaded
         self._clear()
 
     def _allocate(self, size: int) -> np.ndarray:
@@ -62,12 +62,12 @@ class Stage:
         if self._takes_tokens and size != self.size:
             self._clear()
         # A language model's stages share their memory. A module's keeps the rows of its last call.
-        if self._takes_tokens or self._rows != (batch.slots, batch.lengths):
-            self._rows = None
+        if self._takes_tokens or self.rows != (batch.slots, batch.lengths):
+            self.rows = None
             arrays["slots"][:rows], arrays["lengths"][:rows] = batch.slots, batch.lengths
             if rows < self.size.rows:
                 arrays["slots"][rows:], arrays["lengths"][rows:] = self._idle_slot, 0
-            self._rows = batch.slots, batch.lengths
+            self.rows = batch.slots, batch.lengths
         if not self._takes_tokens:
             for name, array in batch.inputs.items():
                 if type(array) is View:

@@ -1,12 +1,11 @@
 """A pool of streams over one back end.
 
-A call is checked whole before anything runs. Its streams are then marked as failed until it has finished, so
-no exception, wherever it lands, leaves a half-advanced stream that looks valid.
+A call is checked whole before anything runs. Its streams are then noted until it has finished, and marked as
+failed if it never does, so no exception, wherever it lands, leaves a half-advanced stream that looks valid.
 """
 
 from __future__ import annotations
 
-import itertools
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -72,6 +71,7 @@ class Runtime:
         self._gates: list[changes.Gate] = []
         self._streams: WeakSet[Stream] = WeakSet()
         self._adapters = Adapters()
+        self._advancing: list[Stream] = []  # of the call in progress, or of one that did not end
         self._resets = 0  # reloads without keep_state
         self._closed = self._is_forked = False
         if backend.device != "cpu":
@@ -256,16 +256,16 @@ class Runtime:
         if on_device:
             self._check_language_model("on_device", "`feed_stacked`")
         with self._lock:
-            streams = self._check_streams(inputs)
+            streams, slots = self._check_streams(inputs)
             if not self.vocab_size and (call := self._as_stacked(inputs, last_only)):
-                self._run_stacked(streams, call, False)
+                self._run_stacked(streams, slots, call, False)
                 return dict(zip(streams, call.by_row(), strict=True))
             rows, lengths = self._batcher.check(inputs.values())
             if on_device:
                 results: Results = DeviceArrays(self._backend, lengths, last_only)
             else:
                 results = HostArrays(self._backend, rows, lengths, last_only)
-            return self._run(streams, rows, lengths, last_only, results)
+            return self._run(streams, slots, rows, lengths, last_only, results)
 
     def feed_stacked(
         self, streams: Iterable[Stream], inputs: Any, *, last_only: bool = False, on_device: bool = False
@@ -285,11 +285,11 @@ class Runtime:
             raise ValueError(f"give a list of streams, one for each row, not {type(streams).__name__}")
         streams = list(streams)
         with self._lock:
-            self._check_each(streams)
-            if len(set(streams)) < len(streams):
+            slots = self._check_each(streams)
+            if len(set(slots)) < len(slots):
                 raise ValueError("a stream is named twice, and can take only one row of a call")
             call = self._stacker.check(inputs, len(streams), last_only, on_device)
-            self._run_stacked(streams, call, on_device)
+            self._run_stacked(streams, slots, call, on_device)
             return call.stacked()
 
     def sample(
@@ -306,18 +306,19 @@ class Runtime:
         """
         self._check_language_model("sample")
         with self._lock:
-            streams = self._check_streams(inputs)
+            streams, slots = self._check_streams(inputs)
             rows, lengths = self._batcher.check(inputs.values())
             if 0 in lengths:
                 raise ValueError("each stream needs at least one token id to choose the next from")
             draws = [GREEDY] * len(streams) if samplers is None else _draw(streams, samplers)
-            return self._run(streams, rows, lengths, True, Tokens(self._backend, draws, on_launch))
+            return self._run(streams, slots, rows, lengths, True, Tokens(self._backend, draws, on_launch))
 
     def close(self) -> None:
         """Close every stream and release the model."""
         with self._lock:
             if not self._closed:
                 self._closed = True
+                self._stacker.close()
                 self._backend.close()
 
     def __enter__(self) -> Runtime:
@@ -358,12 +359,19 @@ class Runtime:
         if parked.resets not in (None, self._resets):
             raise StreamError("this state was parked before a reload without keep_state: open a new stream")
 
+    def _fail_call(self) -> None:
+        """Mark the streams of a call that did not end. Checks repeat this, as it can be interrupted too."""
+        for stream in self._advancing:
+            stream._fault = _INTERRUPTED
+        self._advancing = []
+
     def _check_open(self) -> None:
         if self._closed:
             raise StreamError(_FORKED if self._is_forked else "the runtime is closed: load the bundle again")
 
     def _check_stream(self, stream: Any, *, allow_failed: bool = False) -> None:
         self._check_open()
+        self._fail_call()
         if not isinstance(stream, Stream) or stream._runtime is not self:
             raise StreamError(f"{stream!r} is not a stream of this runtime: get one from `open` or `restore`")
         if stream._closed:
@@ -377,19 +385,28 @@ class Runtime:
                 f"{what} is for language models, and {self._bundle.path} is not one: use {instead}"
             )
 
-    def _check_streams(self, inputs: Mapping[Stream, Any]) -> list[Stream]:
+    def _check_streams(self, inputs: Mapping[Stream, Any]) -> tuple[list[Stream], list[int]]:
         if type(inputs) is not dict and not isinstance(inputs, Mapping):
             self._check_open()
             raise ValueError(f"give a dict from stream to {self._batcher.takes}, not {type(inputs).__name__}")
-        self._check_each(streams := list(inputs))
-        return streams
+        return (streams := list(inputs)), self._check_each(streams)
 
-    def _check_each(self, streams: list[Stream]) -> None:
+    def _check_each(self, streams: list[Stream]) -> list[int]:
+        """The streams' slots. At a large batch, each pass over the streams shows in a call's time."""
         self._check_open()
-        for stream in streams:  # at a large batch, a call for each stream would slow decoding
-            if type(stream) is not Stream or stream._runtime is not self or stream._closed or stream._fault:
+        if self._advancing:
+            self._fail_call()
+        slots = [
+            x._slot
+            for x in streams
+            if type(x) is Stream and x._runtime is self and not (x._closed or x._fault)
+        ]
+        if len(slots) < len(streams):
+            for stream in streams:
                 self._check_stream(stream)
+            slots = [stream._slot for stream in streams]  # of a subclass
         self._backend.check()
+        return slots
 
     def _as_stacked(self, inputs: Mapping[Stream, Any], last_only: bool) -> StackedCall | None:
         """The call in its quicker form, if the streams' inputs are alike and sound."""
@@ -401,25 +418,53 @@ class Runtime:
             return None
 
     def _run(
-        self, streams: list[Stream], rows: list[Any], lengths: list[int], last_only: bool, results: Results
+        self,
+        streams: list[Stream],
+        slots: list[int],
+        rows: list[Any],
+        lengths: list[int],
+        last_only: bool,
+        results: Results,
     ) -> dict[Stream, Any]:
-        blocks = list(self._batcher.plan(lengths, last_only))
-        slots, failed = _begin(streams), []
-        for block in blocks:
-            failed += results.add(block, self._batcher.pack(block, rows, slots, last_only))
-        _end(streams, lengths, failed)
+        blocks, failed = list(self._batcher.plan(lengths, last_only)), []
+        self._advancing = streams
+        try:
+            for block in blocks:
+                failed += results.add(block, self._batcher.pack(block, rows, slots, last_only))
+        except BaseException:
+            self._fail_call()
+            raise
+        for stream, length in zip(streams, lengths, strict=True):
+            stream._length += length
         values = dict(zip(streams, results.values, strict=True))
         if failed:
-            raise self._non_finite(values)
+            raise self._non_finite(values, failed, lengths)
+        self._advancing = []
         return values
 
-    def _run_stacked(self, streams: list[Stream], call: StackedCall, on_device: bool) -> None:
-        failed = self._stacker.run(call, _begin(streams), on_device)
-        _end(streams, itertools.repeat(call.time), failed)
+    def _run_stacked(
+        self, streams: list[Stream], slots: list[int], call: StackedCall, on_device: bool
+    ) -> None:
+        self._advancing, time = streams, call.time
+        try:
+            failed = self._stacker.run(call, slots, on_device)
+        except BaseException:
+            self._fail_call()
+            raise
+        for stream in streams:
+            stream._length += time
         if failed:
-            raise self._non_finite(dict(zip(streams, call.by_row(), strict=True)))
+            raise self._non_finite(
+                dict(zip(streams, call.by_row(), strict=True)), failed, [time] * len(streams)
+            )
+        self._advancing = []
 
-    def _non_finite(self, values: dict[Stream, Any]) -> NonFiniteError:
+    def _non_finite(self, values: dict[Stream, Any], failed: list[int], lengths: list[int]) -> NonFiniteError:
+        """End the call with these rows' streams failed."""
+        for row in set(failed):
+            self._advancing[row]._fault = _WENT_NON_FINITE
+            self._advancing[row]._length -= lengths[row]
+        self._advancing = []
         bad = [stream for stream in values if stream._fault]
         which = repr(bad[0]) + (f" and {len(bad) - 1} more" if len(bad) > 1 else "")
         advice = ", and export as bf16 if f16 overflows" if self.manifest.dtype == "f16" else ""
@@ -427,24 +472,6 @@ class Runtime:
             advice += ", and load with state_dtype='f32' if the state overflows"
         others = {stream: value for stream, value in values.items() if not stream._fault}
         return NonFiniteError(f"{which} {_WENT_NON_FINITE}: reset or close it{advice}", bad, others)
-
-
-def _begin(streams: list[Stream]) -> list[int]:
-    """Mark the streams as failed until `_end`, and return their slots."""
-    slots = []
-    for stream in streams:
-        stream._fault = _INTERRUPTED
-        slots.append(stream._slot)
-    return slots
-
-
-def _end(streams: list[Stream], lengths: Iterable[int], failed: list[int]) -> None:
-    for row in failed:
-        streams[row]._fault = _WENT_NON_FINITE
-    for stream, length in zip(streams, lengths, strict=False):
-        if stream._fault is _INTERRUPTED:
-            stream._length += length
-            stream._fault = None
 
 
 def _check_slots(max_streams: int) -> int:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mamba3_plugins.cuda.arrays import DeviceArray, View, empty_arrays
+from mamba3_plugins.cuda.arrays import DeviceArray, Recycler, View
 from mamba3_runtime.backends.base import Backend, Batch
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, TensorSpec
 from mamba3_runtime.streams.batching import FrameBatcher, TokenBatcher
@@ -88,6 +88,7 @@ class Stacker:
             ids = dataclasses.replace(manifest.inputs[0], limit=manifest.vocab_size)
             manifest = dataclasses.replace(manifest, inputs=(ids,))
         self._manifest = manifest
+        self._recyclers: dict[str, Recycler] = {}
         self._layout = functools.lru_cache(maxsize=64)(
             functools.partial(_lay_out, batcher, manifest.outputs, self._is_logits)
         )
@@ -102,10 +103,15 @@ class Stacker:
         results: dict[str, Any] = {}
         for spec, shape in zip(specs, layout.shapes, strict=True):
             if on_device:
-                (results[spec.name],) = empty_arrays(device_queue(backend), [shape], spec.dtype)
+                if spec.name not in self._recyclers:
+                    self._recyclers[spec.name] = Recycler(device_queue(backend))
+                results[spec.name] = self._recyclers[spec.name].empty(shape, spec.dtype)
             else:
                 results[spec.name] = np.empty(shape, spec.dtype)
         return StackedCall(inputs, time, layout, results, is_bare and len(specs) == 1)
+
+    def close(self) -> None:
+        self._recyclers.clear()
 
     def run(self, call: StackedCall, slots: list[int], on_device: bool) -> list[int]:
         """Advance the slots, fill the call's results, and return the rows that gave NaN or infinity."""

@@ -121,6 +121,7 @@ def _between_requests(runtime: Runtime, resets: bool) -> ExitStack:
 
 
 def _switch(runtime: Runtime, bundle: Bundle, new: Backend, keep_state: bool) -> None:
+    runtime._fail_call()
     old, streams = runtime._backend, [stream for stream in runtime._streams if not stream._closed]
     for stream in streams:
         if keep_state and not stream._fault:

@@ -8,6 +8,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from mamba3_model import Mamba3, Mamba3Config, Mamba3LM
+from mamba3_model.ops import gpu
 from mamba3_runtime import Runtime, Scheduler, SnapshotError
 from mamba3_runtime.bundle.manifest import WEIGHTS, read_manifest
 from tests.kernels import bench  # noqa: F401
@@ -138,6 +139,20 @@ def test_graphs_follow_attributes_hooks_and_containers(bench):  # noqa: F811
         assert (next(iter(recordings.values())) is before) == (result is module)
         with torch.no_grad():
             assert error(got, copy.deepcopy(module)(x.to(bench.torch_device))[0]) < 1e-4
+
+
+def test_a_single_frame_runs_on_our_overlapping_kernels(bench, monkeypatch):  # noqa: F811
+    module, launched, real = small_module().to(bench.torch_device), [], gpu.run
+    x = torch.randn(1, 4, 3, device=bench.torch_device)
+    stream = Runtime.from_module(module, x).open()
+    monkeypatch.setattr(
+        gpu, "run", lambda at, plan, **x: launched.extend(plan.launches) or real(at, plan, **x)
+    )
+    got = [torch.tensor(stream.feed(frame.cpu().numpy())) for frame in x[0].split(1)]
+    names = [(launch.kernel.name, launch.overlap) for launch in launched[-4:-1]]
+    assert names == [("matvec", False), ("step", True), ("matvec", True)]
+    with torch.no_grad():
+        assert error(torch.cat(got), module(x)[0]) < 1e-4
 
 
 def test_a_call_that_a_changed_module_refuses_costs_no_state(bench):  # noqa: F811

@@ -50,6 +50,7 @@ class TensorStage(Stage):
         self, manifest: Manifest, size: Size, idle_slot: int, buffers: Callable[[int], Buffers]
     ) -> None:
         self._buffers = buffers
+        self.uploaded_rows: object = None  # the `rows` that the device has, if its user keeps track
         super().__init__(manifest, size, idle_slot)
         self.tensors = {
             name: self._target[self.offsets[name] :][: x.nbytes]

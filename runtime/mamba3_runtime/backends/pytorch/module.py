@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -30,6 +30,7 @@ from mamba3_runtime.backends.pytorch.graphs import Recording, TensorStage, stagi
 from mamba3_runtime.backends.pytorch.language import LanguageBackend
 from mamba3_runtime.backends.pytorch.live import LiveModule, language_manifest, module_manifest
 from mamba3_runtime.backends.pytorch.outputs import Outputs
+from mamba3_runtime.backends.pytorch.projections import FusedProjections
 from mamba3_runtime.bundle.engines import Size
 
 _log = logging.getLogger("mamba3_runtime")
@@ -183,7 +184,9 @@ class _ModuleBackend(_LiveBackend):
         return TensorStage(self.manifest, size, self.slots, partial(staging_buffers, self._device, pinned))
 
     def _upload(self, stage: TensorStage, batch: Batch) -> None:
-        stage.upload()
+        if stage.uploaded_rows is not stage.rows or any(type(x) is not View for x in batch.inputs.values()):
+            stage.upload()
+            stage.uploaded_rows = stage.rows
         if self.queue and (copies := stage.device_copies(batch, stage.address)):
             self.queue.synchronize()  # the inputs are ready in its order, and torch works on another stream
             stream = torch._C._cuda_getCurrentRawStream(self.queue.ordinal)
@@ -204,7 +207,10 @@ class _ModuleBackend(_LiveBackend):
             def call() -> Tensor:
                 if not from_device:
                     stage.upload()
-                return outputs.store(self._call(stage, from_device, not check.writes_weights))
+                fuses = size.rows * size.time == 1 and not check.writes_weights
+                with FusedProjections(self._live.watch.parts) if fuses else nullcontext():
+                    results = self._call(stage, from_device, not check.writes_weights)
+                return outputs.store(results)
 
             if check.found:
                 _log.info("Running without CUDA graphs, which can't replay forward's %s", check.found)
