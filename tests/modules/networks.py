@@ -38,11 +38,11 @@ class Vision(nn.Module):
 
 
 class Vibration(nn.Module):
-    """Channels first, pooling, and a head that flattens time."""
+    """One channel first, pooling, and a head that flattens time."""
 
     def __init__(self):
         super().__init__()
-        self.stem = nn.Sequential(nn.Conv1d(2, 8, 16, 4, 6), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2))
+        self.stem = nn.Sequential(nn.Conv1d(1, 8, 16, 4, 6), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2))
         self.mixer, self.head = layer(), nn.Sequential(nn.Flatten(), nn.Dropout(), nn.Linear(40 * 8, 4))
 
     def forward(self, signal):
@@ -64,6 +64,17 @@ class Forecast(nn.Module):
         x = x + sum(table(marks[:, i]) for i, table in enumerate(self.calendar))[:, None, None]
         y = self.mixer(x.reshape(batch * variables, -1, 8)).view(batch, variables, -1)
         return self.head(y).transpose(1, 2) * spread + mean
+
+
+class Table(nn.Module):
+    """Columns of ids, each with a range of its own, as the steps of a sequence."""
+
+    def __init__(self):
+        super().__init__()
+        self.columns, self.mixer = nn.ModuleList([nn.Embedding(2, 8), nn.Embedding(24, 8)]), layer()
+
+    def forward(self, marks):
+        return self.mixer(torch.stack([table(marks[:, i]) for i, table in enumerate(self.columns)], 1))[:, -1]
 
 
 class Control(nn.Module):
@@ -127,8 +138,9 @@ class Case(NamedTuple):
 FIXED = {"fixed_shapes": True}
 CASES = {
     "vision": Case(Vision, {"image": (3, 12, 14)}, FIXED),
-    "vibration": Case(Vibration, {"signal": (2, 320)}, FIXED),
+    "vibration": Case(Vibration, {"signal": (1, 320)}, FIXED),
     "forecast": Case(Forecast, {"history": (24, 3), "marks": (2,)}, FIXED),
+    "table": Case(Table, {"marks": (2,)}, FIXED),
     "control": Case(Control, {"observation": (9, 5)}, {}, 3e-2),
     "autocast": Case(Autocast, {"observation": (9, 5)}, {}, 3e-2),
     "halved": Case(Halved, {"x": (9, 5)}, {}, 3e-2),

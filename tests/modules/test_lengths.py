@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shutil
 
 import numpy as np
 import pytest
@@ -11,13 +12,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from mamba3_export import ExportError, export, verify
+from mamba3_export import ExportError, build, export, verify
+from mamba3_export.tensorrt.engine import profiles
 from mamba3_export.trace import translations
 from mamba3_model.streaming.analysis import ModuleAnalysis
-from mamba3_runtime import Runtime
+from mamba3_runtime import Runtime, Scheduler
+from mamba3_runtime.bundle.engines import GRAPH, Limits
+from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.server import Limits as ServerLimits
+from mamba3_runtime.server import create_app
+from tests import standin
 from tests.bundles import _root
 from tests.modules import zoo
 from tests.modules.zoo import Chain, over_time
+from tests.runtime.serving import INFER, NAME, in_thread
 from tests.support import ROOT, error
 
 X = torch.zeros(1, 6, 8)
@@ -64,6 +72,36 @@ def test_outputs_at_another_rate(way):
         assert results[first]["halved"].shape == (1, 32)
         with pytest.raises(ValueError, match="at least 2 frames"):
             first.feed(zoo.sequence(module, 1))
+
+
+def test_an_engines_profiles_start_at_the_shortest_call():
+    own = profiles(Bundle(bundle()).manifest, GRAPH, Limits())
+    assert [least["x"] for least, _, _ in own] == [(1, 2, 8)] * 2
+
+
+@pytest.mark.large
+def test_an_engine_takes_the_shortest_call(tmp_path, monkeypatch):
+    path, module = shutil.copytree(bundle(), tmp_path / "bundle"), resampled()
+    standin.install(monkeypatch, "twin", "tensorrt_rtx")
+    build(path, max_batch=3, prefill_batch=2, prefill_tokens=80, rtx=True, timing_cache=tmp_path / "timings")
+    with Runtime.load(path, "tensorrt", 1) as runtime:
+        inputs = zoo.sequence(module, 2)
+        zoo.assert_same(runtime.open().feed(inputs), zoo.offline(module, inputs))
+
+
+def test_kserve_counts_a_resampled_output_whole_under_last_only():
+    def infer(time):
+        x = {"name": "x", "datatype": "FP32", "shape": [1, time, 8], "data": [1.0] * (8 * time)}
+        return server.send(INFER, {"inputs": [x], "parameters": {"last_only": True}})
+
+    limits = ServerLimits(response_bytes=8000)
+    with (
+        Scheduler(Runtime.load(bundle(), device="cpu")) as scheduler,
+        in_thread(create_app(scheduler, NAME, limits=limits)) as server,
+    ):
+        status, reply = infer(20)
+        assert (status, reply["outputs"][0]["shape"]) == (200, [1, 10, 32])
+        assert infer(200)[0] == 413
 
 
 @settings(max_examples=12, deadline=None)

@@ -1,22 +1,27 @@
 """Networks export as they are: at fixed shapes, with casts, and with directions stacked in the batch."""
 
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
-from mamba3_export import ExportError, export, load_weights, save_weights, verify
+from mamba3_export import ExportError, build, export, load_weights, save_weights, verify
 from mamba3_runtime import Runtime
 from mamba3_runtime.backends.pytorch.stored import stored_weights
 from mamba3_runtime.bundle.engines import GRAPH, Limits, input_shapes
 from mamba3_runtime.bundle.folder import Bundle
+from tests import standin
 from tests.modules import networks
 from tests.modules.networks import CASES
 from tests.modules.zoo import Chain
-from tests.support import error
+from tests.support import ROOT, error
 
-QUICK = "vision", "control", "activity"
+QUICK = "vision", "control"
 
 
 def assert_gives_its_own_results(runtime, name):
@@ -62,6 +67,25 @@ def test_an_engines_profiles_hold_the_fixed_shape():
     sizes = [size for profile in Limits(prefill_tokens=2).profiles(manifest).values() for size in profile]
     assert {size.time for size in sizes} == {3}
     assert {input_shapes(manifest, GRAPH, size)["image"][1:] for size in sizes} == {(3, 12, 14)}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", ["vision", "vibration", "table", "activity"])
+def test_an_engine(name, tmp_path, monkeypatch):
+    path = shutil.copytree(networks.bundle(name), tmp_path / name)
+    standin.install(monkeypatch, "twin", "tensorrt_rtx")
+    build(path, max_batch=3, prefill_batch=2, prefill_tokens=80, rtx=True, timing_cache=tmp_path / "timings")
+    with Runtime.load(path, "tensorrt", 3) as runtime:
+        assert_gives_its_own_results(runtime, name)
+
+
+@pytest.mark.large
+@pytest.mark.skipif(not find_spec("tensorrt_rtx"), reason="needs tensorrt-rtx-cu13")
+@pytest.mark.parametrize("name", ["vision", "activity"])
+def test_the_real_builder(name, tmp_path):
+    script = ROOT / "tests/export/tensorrt/with_rtx.py"
+    printed = subprocess.check_output([sys.executable, script, "standard", tmp_path, networks.bundle(name)])
+    assert b"passed" in printed
 
 
 def test_float32_around_a_narrow_layer_is_not_rounded():

@@ -30,6 +30,7 @@ def fault_at_limits(bundle: Bundle, engine: Backend, limits: Limits, bound: floa
     """Run each profile's longest rows at its optimum and maximum batch. Describe a fault, if any."""
     manifest, expected = bundle.manifest, bundle.tensors(EXPECTED)[0]
     checked, random = expected[manifest.timed_input].shape[1], np.random.default_rng(0)
+    steps = 1 if manifest.fixed_shapes else _DECODE_STEPS
     with ExitStack() as stack:
         reference = engine
         if manifest.whole_calls and (reason := unavailable("onnxruntime", "cpu")):
@@ -41,13 +42,13 @@ def fault_at_limits(bundle: Bundle, engine: Backend, limits: Limits, bound: floa
                 continue  # a module that takes no single frame never uses the decode profile
             # `ends` are where the engine's calls stop. A short call checks the state that a long one left.
             after = [most.time + max(2, manifest.min_frames)] if manifest.layers else []
-            ends = [*range(1, _DECODE_STEPS + 1)] if profile == DECODE else [most.time, *after]
+            ends = [*range(1, steps + 1)] if profile == DECODE else [most.time, *after]
             cuts = ends if manifest.whole_calls else sorted({*ends, *range(checked, ends[-1], checked)})
             spread = np.linspace(most.time - 1, 0, most.positions).round().astype(np.int64)
             positions = np.union1d(spread, np.subtract(ends, 1))
             rows, frames = random.integers(1 << 30, size=(2, min(most.rows, _DISTINCT_ROWS), ends[-1]))
             inputs = {  # drawn from the expected inputs, so that they are in range
-                x.name: expected[x.name][(rows % 2, frames % checked) if x.per == "token" else rows[:, 0] % 2]
+                x.name: expected[x.name][(rows % 2, frames % checked) if -1 in x.axes else rows[:, 0] % 2]
                 for x in manifest.inputs
             }
             alone = [_run(reference, inputs, [row], cuts, ends, positions) for row in range(len(rows))]
