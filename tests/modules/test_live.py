@@ -102,3 +102,15 @@ def test_a_forward_that_writes_to_its_weights_or_its_input(bench):  # noqa: F811
     module.mixer.D.data.fill_(9)
     stream.reset()
     assert np.array_equal(stream.feed(x), clamped) and (x == 1).all()
+
+
+def test_single_frames_of_layers_with_mixed_types_and_unaligned_parameters(bench):  # noqa: F811
+    torch.manual_seed(0)
+    layers = [zoo.layer(12, dtype=torch.float16) for _ in range(2)]  # three heads, and float32 biases
+    module, x = torch.nn.Sequential(*layers).to(bench.torch_device), torch.randn(1, 3, 12).half()
+    for parameter in (layers[0].B_norm.weight, layers[1].C_norm.weight, layers[1].D):
+        parameter.data.uniform_(0.5, 2)
+    stream = Runtime.from_module(module, x).open()
+    got = np.concatenate([stream.feed(frame.numpy()) for frame in x[0].split(1)])
+    with torch.no_grad():
+        assert error(got, module(x.to(bench.torch_device))[0].float()) < 1e-2

@@ -33,6 +33,10 @@ def test_each_kind_for_a_few_tokens(bench, kind, dtype, columns, layer_norm, tok
         x, got = random(tokens, columns, dtype=narrow), random(tokens, rows)
         want = got + x.double() @ weight.double().T
         gpu.run(bench.device, plan, weight=weight, input=x, residual=got)
+    elif kind == "linear":
+        x, got = random(tokens, columns, dtype=narrow), bench.empty((tokens, rows), narrow)
+        want = x.double() @ weight.double().T
+        gpu.run(bench.device, plan, weight=weight, input=x, out=got)
     else:
         x, got = (
             random(tokens, columns),

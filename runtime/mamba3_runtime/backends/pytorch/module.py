@@ -251,6 +251,11 @@ class _ModuleBackend(_LiveBackend):
                     own += [layer.D[:1]] * spare
                 pieces += own
                 sizes[layer] = size + spare
+        if narrow := [
+            x for x in pieces if x.dtype != torch.float32
+        ]:  # mixed types would be copied one by one
+            widened = iter(gpu.concatenate(narrow).split([x.numel() for x in narrow]))
+            pieces = [x if x.dtype == torch.float32 else next(widened) for x in pieces]
         flat = gpu.concatenate(pieces).split(list(sizes.values())) if pieces else ()
         return dict(zip(sizes, flat, strict=True))
 
