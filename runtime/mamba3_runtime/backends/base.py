@@ -89,8 +89,9 @@ class Backend(ABC):
         """What adapters are checked against. A back end that overrides this takes the next two calls."""
         if not self.manifest.vocab_size:
             raise ValueError(
-                "only a language model runs unmerged adapters: merge this one with mamba3_finetune."
-                "merge_adapter and, for a bundle, write it with mamba3_export.save_weights and `reload` that"
+                f"on the {self.name} back end, only a language model runs unmerged adapters: run a bundle on "
+                "onnxruntime, or merge this one with mamba3_finetune.merge_adapter and, for a bundle, write "
+                "it with mamba3_export.save_weights and `reload` that"
             )
         raise ValueError(
             f"the {self.name} back end can't run unmerged adapters: use backend='torch', or merge one with "

@@ -6,6 +6,7 @@ memory safely, and state is copied only when a batch of several streams changes 
 
 from __future__ import annotations
 
+import itertools
 import mmap
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -109,16 +110,27 @@ class OrtBackend(Backend):
         feeds = batch.inputs | {"lengths": np.array(batch.lengths, np.int32)}
         if self.manifest.kind == LANGUAGE_MODEL:
             feeds["positions"] = batch.positions
-        session = None
-        if self._adapted and self.is_adapted(batch):
-            adapters = [self.slot_adapters.get(slot, 0) for slot in batch.slots]
-            feeds |= self._adapted.feeds(adapters, decoding=max(batch.lengths) == 1)
-            session = self._adapted.session
-        return dict(zip(self._outputs, self._advance(feeds, batch.slots, session), strict=True))
+        advance = self._advance_adapted if self.is_adapted(batch) else self._advance
+        return dict(zip(self._outputs, advance(feeds, batch.slots), strict=True))
+
+    def _advance_adapted(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
+        adapted, adapters = self._adapted, [self.slot_adapters.get(slot, 0) for slot in slots]
+        assert adapted is not None
+        if self.manifest.kind == LANGUAGE_MODEL:
+            decoding = feeds[self._timed_input].shape[1] == 1
+            return self._advance(feeds | adapted.feeds(adapters, decoding), slots, adapted.session)
+        # A module may bring its streams to a layer in any order, so each adapter's streams run by themselves.
+        order, results = np.argsort(adapters, kind="stable"), []
+        for index, group in itertools.groupby(order, adapters.__getitem__):
+            rows = list(group)
+            own = {name: x[rows] for name, x in feeds.items()} | (adapted.feeds([index]) if index else {})
+            results.append(
+                self._advance(own, [slots[row] for row in rows], adapted.session if index else None)
+            )
+        return [np.concatenate(parts)[order.argsort()] for parts in zip(*results, strict=True)]
 
     def adapter_base(self) -> Base:
-        is_language = self.manifest.kind == LANGUAGE_MODEL
-        return describe(self.manifest, self._weights) if is_language else super().adapter_base()
+        return describe(self.manifest, self._weights)
 
     def load_adapter(self, index: int, layers: Mapping[str, Factors]) -> None:
         self._adapted = self._adapted or AdaptedSession(self._graph, self.adapter_base(), self._session)

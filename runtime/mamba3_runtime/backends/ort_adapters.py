@@ -12,26 +12,27 @@ from typing import Any
 import numpy as np
 
 from mamba3_files.adapters import Base, Factors, sample_places
-from mamba3_plugins.native.cpu.proto import FLOAT, FLOAT16, INT_ATTRIBUTE, LINEAR, parse_model
+from mamba3_plugins.native.cpu.proto import FLOAT, FLOAT16, INT_ATTRIBUTE, LINEAR, Index, numbers, parse_model
 from mamba3_runtime.bundle.folder import view_tensors, widen
-from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
 
 _INT64, _BOOL = 7, 9
 _PARTS = {"down": FLOAT, "up": FLOAT, "mask": _BOOL, "shape": _INT64}  # each layer's inputs
+_PLAIN = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1}  # Gemm's defaults
 _ZERO = "adapter/zero"
 _EMBEDDING = "backbone.embedding.weight"
 _Joined = dict[str, tuple[Factors, tuple[int, ...]]]  # by layer, the factors and each adapter's rank
 
 
 def describe(manifest: Manifest, weights: Any) -> Base:
-    """A language model, from the content of its weights file."""
-    tensors = view_tensors(weights)
-    tied = set() if "lm_head.weight" in tensors else {"lm_head.weight", _EMBEDDING}
-    tensors.setdefault("lm_head.weight", tensors[_EMBEDDING])
+    """A model, from the content of its weights file. Any matrix may be a linear layer's."""
+    tensors, tied = view_tensors(weights), set()
+    if manifest.kind == LANGUAGE_MODEL and "lm_head.weight" not in tensors:
+        tensors["lm_head.weight"], tied = tensors[_EMBEDDING], {"lm_head.weight", _EMBEDDING}
     linears = {
         name.removesuffix(".weight"): x.shape
         for name, x in tensors.items()
-        if name.endswith(".weight") and x.ndim == 2 and name != _EMBEDDING
+        if name.endswith(".weight") and x.ndim == 2
     }
 
     def sample(name: str) -> list[float]:
@@ -44,20 +45,25 @@ def describe(manifest: Manifest, weights: Any) -> Base:
 
 class AdaptedSession:
     def __init__(self, graph: bytes, base: Base, open_session: Callable[[bytes], Any]) -> None:
-        self._sizes = {name: size for name, size in base.linears.items() if f"{name}.weight" not in base.tied}
-        self.session = open_session(_with_adapters(graph, self._sizes))
+        graph, names = _with_adapters(graph, base.linears)
+        self._sizes, self.session = {name: base.linears[name] for name in names}, open_session(graph)
         self._adapters: dict[int, Mapping[str, Factors]] = {}
         self._joined: dict[bool, tuple[list[int], _Joined]] = {}  # the last for decoding, and for prompts
 
     def add(self, index: int, layers: Mapping[str, Factors]) -> None:
+        if others := layers.keys() - self._sizes.keys():
+            raise ValueError(
+                f"the graph does not use {min(others)}.weight in exactly one linear layer, so it can't be "
+                "adapted unmerged: merge the adapter into a new bundle, and `reload` that"
+            )
         self._adapters[index] = layers
 
     def remove(self, index: int) -> None:
         del self._adapters[index]
         self._joined.clear()
 
-    def feeds(self, adapters: list[int], decoding: bool) -> dict[str, np.ndarray]:
-        """The added inputs for a batch whose rows have these adapters, where 0 is none."""
+    def feeds(self, adapters: list[int], decoding: bool = False) -> dict[str, np.ndarray]:
+        """The added inputs for a batch whose rows have these adapters, or all the one. 0 is none."""
         present = sorted(set(adapters) - {0})
         if self._joined.get(decoding, ([],))[0] != present:
             self._joined[decoding] = present, {name: self._join(name, present) for name in self._sizes}
@@ -81,20 +87,21 @@ class AdaptedSession:
         return joined, tuple(len(x.down) if x else 0 for x in each)
 
 
-def _with_adapters(data: bytes, layers: Mapping[str, Any]) -> bytes:
+def _with_adapters(data: bytes, layers: Mapping[str, Any]) -> tuple[bytes, list[str]]:
+    """The graph, and the layers that it can adapt: those whose weight is read by one product alone."""
     model = parse_model(data)
-    graph, remaining = model.graph, set(layers)
-    types = {tensor.name: tensor.data_type for tensor in graph.initializer}
-    widened = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "Cast"}
+    graph, index, names = model.graph, Index(model.graph), []
     graph.input.add(name=_ZERO).type.tensor_type.elem_type = FLOAT
     for node in [node for node in graph.node if node.op_type in ("Gemm", LINEAR)]:
-        name = widened.get(node.input[1], node.input[1]).removesuffix(".weight")
-        if name in remaining:
-            remaining.remove(name)
-            _adapt(graph, node, name, node.op_type == "Gemm" and types.get(node.input[1]) == FLOAT16)
-    if remaining:
-        raise ValueError(f"the bundle's graph has no product with {min(remaining)}: export it again")
-    return model.SerializeToString()
+        cast = index.made_by(read := node.input[1], "Cast")
+        weight = cast.input[0] if cast else read
+        is_linear = node.op_type == LINEAR or _PLAIN | numbers(node) == _PLAIN | {"transB": 1}
+        name = weight.removesuffix(".weight")
+        if is_linear and name in layers and index.uses[weight] == index.uses[read] == 1:
+            names.append(name)
+            in_f16 = node.op_type == "Gemm" and not cast and index.constants[weight].data_type == FLOAT16
+            _adapt(graph, node, name, in_f16)
+    return model.SerializeToString(), names
 
 
 def _adapt(graph: Any, linear: Any, name: str, in_f16: bool) -> None:

@@ -155,7 +155,7 @@ class Runtime:
         return tuple(self._adapters.named)
 
     def load_adapter(self, name: str, source: str | os.PathLike[str], *, keep_state: bool = False) -> None:
-        """Load a language model's LoRA adapter, from a folder or a Hugging Face id, for `open(adapter=name)`.
+        """Load a LoRA adapter, from a folder or a Hugging Face id, for `open(adapter=name)`.
 
         If the name is taken, new streams get these weights. Open streams stay on the old ones or, with
         `keep_state`, carry their state over, which is an approximation. Raises OSError or ValueError, and
@@ -356,6 +356,7 @@ class Runtime:
             pool.copy(source, target)
 
     def _check_parked(self, parked: Parked) -> None:
+        self._adapters.find(parked.adapter)  # another runtime's has another number here
         if parked.resets not in (None, self._resets):
             raise StreamError("this state was parked before a reload without keep_state: open a new stream")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from weakref import WeakSet, WeakValueDictionary
 
@@ -36,7 +36,7 @@ class Adapter:
     """What a stream holds. Loading under the same name again makes another, unless state is to be kept."""
 
     name: str
-    weights: Weights
+    weights: Weights = field(repr=False)
 
     @property
     def digest(self) -> bytes:
@@ -44,7 +44,7 @@ class Adapter:
 
 
 class Adapters:
-    """Methods that take a back end need the runtime's lock. `named` is replaced whole, so reading doesn't."""
+    """Methods that take a back end need the runtime's lock. Reading needs none, as tables are replaced."""
 
     def __init__(self) -> None:
         self.named: dict[str, Adapter] = {}
@@ -91,7 +91,7 @@ class Adapters:
         for adapter in list(self._in_use) if keep_state else ():
             if adapter.name == name:
                 adapter.weights = weights
-        self._in_use.add(adapter := Adapter(name, weights))
+        self._in_use = WeakSet([*self._in_use, adapter := Adapter(name, weights)])
         self.named = self.named | {name: adapter}
 
     def forget(self, name: str) -> None:
@@ -114,8 +114,10 @@ class Adapters:
         return weights
 
     def warn_of_other_base(self, backend: Backend) -> None:
-        for name, adapter in self.named.items():
-            files.warn_of_other_base(f"adapter {name!r}", adapter.weights.record, backend.adapter_base())
+        if self.named:
+            base = backend.adapter_base()
+            for name, adapter in self.named.items():
+                files.warn_of_other_base(f"adapter {name!r}", adapter.weights.record, base)
 
 
 def check_name(name: str) -> None:

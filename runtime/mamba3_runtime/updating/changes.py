@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from mamba3_files.tokenizer_files import NAMES
 from mamba3_runtime.backends import Backend, reopen_backend
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import TOKENIZER, WEIGHTS, Manifest
@@ -130,6 +131,8 @@ def _switch(runtime: Runtime, bundle: Bundle, new: Backend, keep_state: bool) ->
             with new.states() as pool:
                 pool.clear(stream._slot)
     _assign_adapters(runtime, new)
+    if any(runtime.manifest.files.get(name) != bundle.manifest.files.get(name) for name in NAMES):
+        vars(runtime).pop("tokenizer", None)  # its ids are the same, but its chat template may be new
     runtime._use(bundle, new)
     if not keep_state:
         runtime._resets += 1

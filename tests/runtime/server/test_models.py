@@ -170,7 +170,7 @@ def test_reloads_and_swaps_under_traffic(tmp_path, changes):
 
     def client(id):
         rng, name, state, length = random.Random(id), [NAME, "x"][id % 2], None, 0
-        while not stop.is_set():
+        while not stop.wait(0.4 * rng.random()):
             if id < 4:  # one sequence from start to end, across every change
                 ids = text[: rng.randint(1, len(text))]
                 flags = {"sequence_id": id + 1, "sequence_start": not length, "sequence_offset": length}

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from mamba3_export import export
 from mamba3_files.adapters import CONFIG, PREFIX, WEIGHTS, Factors
 from mamba3_finetune import merge_adapter
 from mamba3_model import Mamba3, Mamba3Config, Mamba3LM
@@ -134,6 +135,8 @@ def test_forks_resets_and_snapshots_remember_the_adapter():
         for copy in (stream.fork(), other.restore(saved), runtime.resume(stream.fork().park())):
             assert copy.adapter == "é"
             assert_is(copy.feed(b"m"), ("a", b"Mam"))
+        with pytest.raises(ValueError, match="no adapter"):
+            other.resume(stream.fork().park())
         stream.reset()
         assert_is(stream.feed(b"m"), ("a", b"m"))
         stream.close()
@@ -223,6 +226,45 @@ def test_what_cannot_run_adapters_names_the_way_round(runtime):
         runtime.load_adapter("a", A())
     with pytest.raises(ValueError, match=r"only a language model.*merge_adapter"):
         Runtime.from_module(Mamba3(8, d_state=8, headdim=8), torch.zeros(2, 5, 8)).load_adapter("a", A())
+
+
+class Sensor(torch.nn.Module):
+    """Its `mix` layer sees time before streams, and `twice` is read in two ways."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer, self.mix, self.twice = (
+            Mamba3(8, d_state=8, headdim=8),
+            torch.nn.Linear(8, 8),
+            torch.nn.Linear(8, 3),
+        )
+
+    def forward(self, x):
+        return self.twice(self.mix(self.layer(x).transpose(0, 1)).transpose(0, 1)) * self.twice.weight.mean()
+
+
+@torch.no_grad()
+def test_a_module_of_ones_own_on_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.setattr(tuned, "KINDS", tuned.KINDS | {"m": (2, ["mix", "in_proj"]), "t": (2, ["twice"])})
+    folders = {kind: tuned.write_adapter(Sensor(), tmp_path / kind, kind) for kind in "amt"}
+    x, kinds = torch.randn(4, 6, 8), ["m", None, "a", "m"]
+    bundle, want = export(Sensor(), tmp_path / "bundle", x), []
+    for row, kind in enumerate(kinds):
+        module = Sensor()
+        if kind:
+            merge_adapter(module, folders[kind])
+        want.append(module(x[row : row + 1])[0])
+    for kernels in "01":
+        monkeypatch.setenv("MAMBA3_CPU_KERNELS", kernels)
+        with Runtime.load(bundle, "onnxruntime", device="cpu") as runtime:
+            for kind in "am":
+                runtime.load_adapter(kind, folders[kind])
+            with pytest.raises(ValueError, match=r"twice\.weight in exactly one"):
+                runtime.load_adapter("t", folders["t"])
+            streams = [runtime.open(adapter=kind) for kind in kinds]
+            got = np.concatenate([runtime.feed_stacked(streams, piece.numpy()) for piece in x.split(5, 1)], 1)
+        assert max(map(error, got, want)) < 1e-4 < error(Sensor()(x[:1])[0], want[0]) / 100
 
 
 def test_onnxruntime_needs_neither_torch_nor_onnx():

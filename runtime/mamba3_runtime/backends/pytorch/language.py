@@ -62,7 +62,9 @@ class LanguageBackend(TorchBackend):
 
     @placed
     def adapter_base(self) -> Base:
-        return describe(self._module)
+        base = describe(self._module)  # read now, in this context: the caller holds no lock later
+        samples = {name: base.sample(name) for name in self._module.state_dict()}
+        return base._replace(sample=lambda name: samples.get(name, []))
 
     @placed
     def load_adapter(self, index: int, layers: Mapping[str, Factors]) -> None:
