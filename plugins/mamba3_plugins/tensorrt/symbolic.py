@@ -53,11 +53,11 @@ class Trace:
             else:
                 yield dict(self._conditions), result
             # Depth first: reverse the last comparison that has only been false so far.
-            while self._conditions and next(reversed(self._conditions.values())):
+            while self._conditions and [*self._conditions.values()][-1]:
                 self._conditions.popitem()
             if not self._conditions:
                 return
-            self._conditions[next(reversed(self._conditions))] = True
+            self._conditions[[*self._conditions][-1]] = True
 
     def _add(self, operation: Operation, left: int, right: int) -> int:
         return self.expressions.setdefault((operation, left, right), len(self.expressions))
