@@ -19,7 +19,7 @@ from mamba3_plugins.cuda.queues import Queue, entered
 from mamba3_plugins.tensorrt import library, plugin
 from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime
 from mamba3_runtime.backends.trt import TrtBackend
-from mamba3_runtime.bundle.engines import GRAPHS, Limits, Origin, input_shapes, write_engine
+from mamba3_runtime.bundle.engines import GRAPHS, PREFILL, Limits, Origin, input_shapes, write_engine
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import ENGINE, ENGINE_RECORD, EXPECTED, GRAPH, MANIFEST, WEIGHTS, Manifest
 from mamba3_runtime.text.sampling import is_whole
@@ -83,7 +83,12 @@ def build(
         raise PermissionError(f"{opened.path} can't be written, and the engine goes there: build on a copy")
     queue = Queue(int(named[1]) if named[1] else None)
     origin = Origin.here(opened, name, queue)
-    opened.check(EXPECTED)
+    checked = opened.tensors(EXPECTED)[0][opened.manifest.timed_input].shape[1]
+    if opened.manifest.whole_calls and limits.profiles(opened.manifest)[PREFILL][-1].time < checked:
+        raise ValueError(
+            f"prefill_tokens must be at least {checked}: this module's calls can't be cut, and the engine is "
+            "checked on one of that length"
+        )
 
     _log.info("Building %s with %s", opened.path / GRAPHS[name], origin)
     with entered(queue.context), scratch_folder(target.parent if target else opened.path) as private:

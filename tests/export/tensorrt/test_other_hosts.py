@@ -1,5 +1,6 @@
 """Engines for programs of the user's own and for Triton. TensorRT is the stand-in."""
 
+import dataclasses
 import os
 import pickle
 import shutil
@@ -13,6 +14,7 @@ from mamba3_plugins.tensorrt import node
 from mamba3_plugins.tensorrt.fields import Layer
 from mamba3_runtime.bundle.engines import has_engine
 from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import read_manifest, write_manifest
 from tests import standin
 from tests.bundles import golden_bundle
 from tests.export.tensorrt.test_build import RELEASED
@@ -120,7 +122,8 @@ def test_triton_gets_no_engine_of_tensorrt_rtx(tmp_path, monkeypatch):
 @pytest.mark.large
 @pytest.mark.parametrize("name", zoo.MAKERS)
 def test_every_module_takes_its_state_in_and_gives_it_out(bundle, tmp_path, name):
-    build(zoo.bundle(name), output=tmp_path / "engine", state_io=True, **SMALL)
+    limits = SMALL | {"prefill_tokens": 80}
+    build(zoo.bundle(name), output=tmp_path / "engine", state_io=True, **limits)
     standard = onnx.load(zoo.bundle(name) / "model.onnx", load_external_data=False)
     assert signature(opened(tmp_path / "engine")[0]) == signature(standard.graph)
 
@@ -133,3 +136,9 @@ def test_state_as_inputs_and_outputs_on_a_gpu(tmp_path, monkeypatch, case, dtype
         golden_bundle(case, dtype), output=tmp_path / "engine", state_io=True, max_batch=9, prefill_tokens=600
     )
     assert verdict.status == "passed"
+
+
+def test_limits_that_the_check_would_not_fit_are_refused_before_the_build(bundle):
+    write_manifest(bundle, dataclasses.replace(read_manifest(bundle), whole_calls=True))
+    with pytest.raises(ValueError, match="prefill_tokens must be at least 75"):
+        build(bundle, **SMALL, progress=lambda *_: pytest.fail("the build has started"))
