@@ -117,7 +117,7 @@ class Queue:
         """Page-locked host memory, and its bytes, which are valid until it is released."""
         address = int(self._call("cuMemHostAlloc", size, 0))
         memory = Resource(self.context, address, functools.partial(driver.call, "cuMemFreeHost"))
-        return memory, np.frombuffer((ctypes.c_char * size).from_address(address), np.uint8)
+        return memory, np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
 
     def upload(self, address: int, array: np.ndarray) -> None:
         """Queue a copy from a contiguous array, which may change at once, since the driver stages it."""

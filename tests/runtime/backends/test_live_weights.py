@@ -126,6 +126,7 @@ def test_graphs_follow_attributes_hooks_and_containers(bench):  # noqa: F811
     for change in (
         lambda: setattr(module, "gain", 2.0),
         lambda: setattr(module, "offset", module.offset + 1),
+        lambda: setattr(module.offset, "data", module.offset + 1),
         lambda: module.extras.append(nn.Tanh()),
         lambda: module.inner.register_forward_hook(lambda _, given, output: -output),
         lambda: module.train(False),

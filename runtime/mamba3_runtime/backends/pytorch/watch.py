@@ -60,4 +60,8 @@ class Watch:
         )
 
     def _settings(self) -> list[Any]:
-        return [x if type(x := own.get(name)) in _SCALARS else id(x) for own, name in self._attributes]
+        return [x if type(x := own.get(name)) in _SCALARS else _place(x) for own, name in self._attributes]
+
+
+def _place(x: Any) -> tuple[int, int]:
+    return id(x), x.data_ptr() if isinstance(x, Tensor) and x.layout is torch.strided else 0
