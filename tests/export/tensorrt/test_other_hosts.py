@@ -28,6 +28,7 @@ SMALL = {"max_batch": 2, "prefill_batch": 1, "prefill_tokens": 20}
 @pytest.fixture
 def bundle(monkeypatch, tmp_path):
     monkeypatch.setenv("MAMBA3_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("MAMBA3_ROUTE", "general")  # the quickest on the twin
     standin.install(monkeypatch, "twin")
     return shutil.copytree(RELEASED, tmp_path / "bundle", ignore=shutil.ignore_patterns("*engine*"))
 
