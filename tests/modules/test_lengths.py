@@ -19,13 +19,10 @@ from mamba3_model.streaming.analysis import ModuleAnalysis
 from mamba3_runtime import Runtime, Scheduler
 from mamba3_runtime.bundle.engines import GRAPH, Limits
 from mamba3_runtime.bundle.folder import Bundle
-from mamba3_runtime.server import Limits as ServerLimits
-from mamba3_runtime.server import create_app
 from tests import standin
 from tests.bundles import _root
 from tests.modules import zoo
 from tests.modules.zoo import Chain, over_time
-from tests.runtime.serving import INFER, NAME, in_thread
 from tests.support import ROOT, error
 
 X = torch.zeros(1, 6, 8)
@@ -90,6 +87,11 @@ def test_an_engine_takes_the_shortest_call(tmp_path, monkeypatch):
 
 
 def test_kserve_counts_a_resampled_output_whole_under_last_only():
+    pytest.importorskip("fastapi")
+    from mamba3_runtime.server import Limits as ServerLimits
+    from mamba3_runtime.server import create_app
+    from tests.runtime.serving import INFER, NAME, in_thread
+
     def infer(time):
         x = {"name": "x", "datatype": "FP32", "shape": [1, time, 8], "data": [1.0] * (8 * time)}
         return server.send(INFER, {"inputs": [x], "parameters": {"last_only": True}})
