@@ -5,7 +5,7 @@ from __future__ import annotations
 import glob
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,7 @@ def export(
     tokenizer: StrPath | Tokenizer | None = None,
     whole_sequence: bool = False,
     fixed_shapes: bool = False,
+    time_axis: int | Mapping[str, int] | None = None,
     graphs_from: StrPath | None = None,
 ) -> Path:
     """Write `model` as a bundle of ONNX graphs, checked against PyTorch, and return its path.
@@ -54,6 +55,8 @@ def export(
             loaded with, else the one that its config names.
         whole_sequence: Carry no state, and take each call as a sequence of its own.
         fixed_shapes: The same, and take only the example's shapes, but for the batch size.
+        time_axis: Which axis of the inputs is time, counting the batch axis, or a dict of that by input and
+            output name. The default is 1, and an output's is found.
         graphs_from: A bundle of the same model with other weights. Its graphs are reused and checked, and
             its dtype is the default.
 
@@ -73,7 +76,7 @@ def export(
     if not isinstance(model, Mamba3LM) or example_inputs is not None or whole_sequence or fixed_shapes:
         if tokenizer is not None:
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")
-        arguments = model, example_inputs, dtype, whole_sequence, fixed_shapes
+        arguments = model, example_inputs, dtype, whole_sequence, fixed_shapes, time_axis
         try:
             return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path, graphs)
         except NotStreamable as error:

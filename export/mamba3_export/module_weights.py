@@ -52,7 +52,12 @@ def save_weights(module: nn.Module, bundle: StrPath, output: StrPath | None = No
 def _export_arguments(module: nn.Module, bundle: Bundle) -> dict[str, Any]:
     """What the module was exported with, as the bundle records it."""
     manifest, (recorded, _) = bundle.manifest, bundle.tensors(EXPECTED)
-    inputs = {spec.name: torch.tensor(recorded[spec.name]) for spec in manifest.inputs}
+    inputs = {spec.name: torch.tensor(recorded[spec.name]) for spec in manifest.public.inputs}
+    axes = {spec.name: spec.time_axis for spec in manifest.public.inputs if spec.per == "token"}
+    if framing := manifest.framing:
+        for name, axis in axes.items():
+            x = inputs[name].flatten(1, 2) if framing.hop > 1 else inputs[name]
+            inputs[name] = x[:, framing.lead if framing.whole_hops else 0 :].movedim(1, axis)
     parameters = inspect.signature(module.forward).parameters.values()
     keywords = {p.name for p in parameters if p.kind is not p.POSITIONAL_ONLY}
     by_name = inputs.keys() <= keywords or not inputs.keys() & {*(p.name for p in parameters), "input_0"}
@@ -61,6 +66,7 @@ def _export_arguments(module: nn.Module, bundle: Bundle) -> dict[str, Any]:
         "dtype": manifest.dtype,
         "whole_sequence": manifest.whole_calls and not manifest.layers,
         "fixed_shapes": manifest.fixed_shapes,
+        "time_axis": axes if framing else None,
     }
 
 

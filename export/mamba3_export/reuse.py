@@ -42,7 +42,7 @@ class GraphSource(NamedTuple):
 
 def _difference(bundle: Bundle, names: Collection[str], folder: Path, new: Manifest) -> str | None:
     old = bundle.manifest
-    for key in ("kind", "dtype", "inputs", "outputs", "layers", "vocab_size", "whole_calls"):
+    for key in ("kind", "dtype", "inputs", "outputs", "layers", "vocab_size", "whole_calls", "framing"):
         if getattr(old, key) != getattr(new, key):
             return f"the model differs in its {key}"
     if missing := sorted(set(names) - old.files.keys()):

@@ -145,8 +145,10 @@ def _runtime_config(manifest: Manifest, slots: int) -> dict[str, Any]:
     ready = {"kind": _Enum("CONTROL_SEQUENCE_READY"), "int32_false_true": [0, 1]}
     return {
         "max_batch_size": slots,
-        "input": tuple(_tensor(spec) | {"allow_ragged_batch": -1 in spec.axes} for spec in manifest.inputs),
-        "output": tuple(map(_tensor, manifest.outputs)),
+        "input": tuple(
+            _tensor(spec) | {"allow_ragged_batch": -1 in spec.axes} for spec in manifest.public.inputs
+        ),
+        "output": tuple(map(_tensor, manifest.public.outputs)),
         "sequence_batching": {"direct": {}, "control_input": {"name": "READY", "control": ready}},
         "parameters": {"key": "backend", "value": {"string_value": "auto"}},
     }

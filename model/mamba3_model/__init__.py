@@ -8,6 +8,7 @@ from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3, Mamba3Softplus
 from mamba3_model.ops.mamba2 import mamba2_scan
 from mamba3_model.ops.reference import LayerState
+from mamba3_model.streaming.stateful import Stateful
 
 __all__ = [
     "LayerState",
@@ -15,6 +16,7 @@ __all__ = [
     "Mamba3Config",
     "Mamba3LM",
     "Mamba3Softplus",
+    "Stateful",
     "convert",
     "load_mamba_rs",
     "mamba2_scan",

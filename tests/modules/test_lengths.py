@@ -112,6 +112,7 @@ def test_the_rate_of_any_convolutions_is_found(kernel, stride, factor, time):
     down, up = nn.Conv1d(8, 8, kernel, stride), nn.ConvTranspose1d(8, 8, 3, factor)
     module = Chain(lambda m, x: over_time(m.up, m.mixer(over_time(m.down, x))), down=down, up=up)
     analysis, time = ModuleAnalysis(module, X, None, True), max(time, kernel)
+    analysis.describe()
     assert analysis.min_frames == kernel
     assert analysis.outputs[0].batched(1, time) == up(down(torch.zeros(1, 8, time))).mT.shape
 
@@ -126,8 +127,12 @@ def test_a_call_shorter_than_a_fixed_output_is_refused():
 @pytest.mark.parametrize(
     ("function", "whole", "message"),
     [
-        (lambda m, x: F.avg_pool1d(m.mixer(x).mT, 2), True, r"must be \(batch, time, \.\.\.\)"),
-        (lambda m, x: m.mixer(x)[:, 1::2], False, "another length than the input: pass whole_sequence"),
+        (lambda m, x: m.mixer(x) @ x.mT, True, r"must be \(batch, time, \.\.\.\)"),
+        (
+            lambda m, x: m.mixer(x).flip(1)[:, 1::2],
+            False,
+            "another length than the input: pass whole_sequence",
+        ),
     ],
 )
 def test_other_lengths_that_cannot_be_described_or_streamed(function, whole, message):

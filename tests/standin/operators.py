@@ -62,13 +62,15 @@ def through_host(node, inputs, device):
     return tuple(torch.tensor(y, device=device) for y in on_host(node, [*map(array, inputs)]))
 
 
-def _slice(x, starts, ends, axes, steps=(1,)):
-    axis = int(axes[0]) % x.ndim
-    picks = range(x.shape[axis])[int(starts[0]) : int(ends[0]) : int(steps[0])]
-    return x.index_select(axis, torch.arange(picks.start, picks.stop, picks.step, device=x.device))
+def _slice(x, starts, ends, axes, steps=(1,) * 8):
+    for start, end, axis, step in zip(starts, ends, axes, steps, strict=False):
+        picks = range(x.shape[axis])[int(start) : int(end) : int(step)]
+        x = x.index_select(int(axis), torch.arange(picks.start, picks.stop, picks.step, device=x.device))
+    return x
 
 
-def _gather(x, index, axis):
+def _gather(x, index, axis=0):
+    axis %= x.ndim
     return x[(slice(None),) * axis + (index.flatten(),)].view(
         *x.shape[:axis], *index.shape, *x.shape[axis + 1 :]
     )
@@ -97,6 +99,8 @@ ON_TENSORS = {
     "Slice": _slice,
     "Split": lambda x, axis, num_outputs: x.chunk(num_outputs, axis),
     "Sqrt": torch.sqrt,
-    "Unsqueeze": lambda x, axes: x.unsqueeze(int(axes[0])),
+    "Unsqueeze": lambda x, axes: x.reshape(
+        np.expand_dims(np.broadcast_to(0, x.shape), tuple(axes.flat)).shape
+    ),
     "Where": torch.where,
 }

@@ -9,10 +9,11 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from mamba3_export import ExportError
 from mamba3_export.checks.measures import MAX_BOUND, OUTPUT_BOUND, bound, error, raised
@@ -20,8 +21,8 @@ from mamba3_export.onnx.weights import write_tensors
 from mamba3_export.trace.exportable import Exportable
 from mamba3_model import Mamba3
 from mamba3_model.streaming.analysis import DTYPES, summary
-from mamba3_model.streaming.equivalence import perturb
 from mamba3_model.streaming.signature import Tensors
+from mamba3_model.streaming.tolerance import perturb
 from mamba3_plugins.scan.shape import A_ACTIVATIONS
 from mamba3_runtime.backends.ort import open_session
 
@@ -160,10 +161,13 @@ def _with_rounding(source: Exportable, inputs: Tensors, dtype: str) -> Tensors:
     def rounded(x: Tensor) -> Tensor:
         return perturb(x, generator) if dtype == "f32" else x.to(DTYPES[dtype]).float()
 
-    with ExitStack() as hooks:
-        for layer in (layer for layer in source.module.modules() if isinstance(layer, nn.Linear)):
-            hooks.enter_context(layer.register_forward_pre_hook(lambda _, args: rounded(args[0])))
-            hooks.enter_context(layer.register_forward_hook(lambda _, args, out: rounded(out)))
+    class Rounding(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+            if func is nn.functional.linear and args:
+                return rounded(func(rounded(args[0]), *args[1:], **kwargs or {}))
+            return func(*args, **kwargs or {})
+
+    with Rounding():
         results = source.run(inputs)
     if not all(value.isfinite().all() for value in results.values()):
         raise ExportError(f"the model's activations overflow {dtype}: export it as bf16 or f32")

@@ -14,6 +14,7 @@ from mamba3_runtime import BackendUnavailableError, Runtime
 from mamba3_runtime.backends import CANDIDATES, unavailable
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import EXPECTED, LANGUAGE_MODEL
+from mamba3_runtime.streams.results import HostArrays
 from mamba3_runtime.streams.tensors import cut, gather
 
 STREAMS = 2  # the rows of the expected outputs
@@ -82,7 +83,7 @@ def judge(bundle: Bundle, runtime: Runtime) -> Verdict:
     dtype = "f32" if (runtime.backend, dtype) == ("onnxruntime", "bf16") else dtype
     bound = min(bounds[dtype], MAX_BOUND[dtype])
     time, is_language = expected[manifest.timed_input].shape[1], manifest.kind == LANGUAGE_MODEL
-    feed = _feed_tokens if is_language else _feed_frames
+    feed = _feed_tokens if is_language else _feed_hops if manifest.framing else _feed_frames
     whole, streamed = (
         max(error(got, expected[name]) for name, got in feed(runtime, expected, _calls(time, cuts)).items())
         for cuts in ([(time, True)], [(time, False)] if manifest.whole_calls else _CUTS)
@@ -116,6 +117,23 @@ def _feed_tokens(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
             for row, logits in zip(rows, results.values(), strict=True):
                 found |= {(row, at): one for at, one in enumerate(logits, span.stop - len(logits))}
     return {"logits": np.array([[found[row, at] for at in own] for row, own in enumerate(positions)])}
+
+
+def _feed_hops(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:
+    """The expected arrays are the graphs' own, so they pass by the runtime's framing."""
+    manifest, batcher, found = runtime.manifest, runtime._batcher, dict[int, Arrays]()
+    inputs = [{x.name: expected[x.name][row] for x in manifest.inputs} for row in range(STREAMS)]
+    time = expected[manifest.timed_input].shape[1]
+    with runtime.open() as first, runtime.open() as second:
+        for rows, span in calls:
+            given, lengths = batcher.check(cut(manifest.inputs, inputs[row], span) for row in rows)
+            slots = [(first, second)[row]._slot for row in rows]
+            results = HostArrays(runtime._backend, given, lengths, False)
+            for block in batcher.plan(lengths, False):
+                results.add(block, batcher.pack(block, given, slots, False))
+            for row, piece in zip(rows, results.values, strict=True):
+                found[row] = gather(manifest.outputs, found.get(row), piece, span, time)
+    return {x.name: np.stack([found[row][x.name] for row in range(STREAMS)]) for x in manifest.outputs}
 
 
 def _feed_frames(runtime: Runtime, expected: Arrays, calls: Calls) -> Arrays:

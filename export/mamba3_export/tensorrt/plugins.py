@@ -1,4 +1,4 @@
-"""Layer nodes as TensorRT plugin nodes. State leaves the graph, and `slots` and `pools` say where it is."""
+"""Layer nodes as TensorRT plugin nodes. Their state leaves the graph for `slots` and `pools`."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ from mamba3_runtime.bundle.manifest import Manifest
 
 def lower(graph: ir.Graph, nodes: Mapping[ir.Node, Use], manifest: Manifest) -> None:
     slots = ir.val("slots", ir.DataType.INT32, ["batch"])
-    pools = ir.val("pools", ir.DataType.INT64, [len(manifest.layers), POOL_WORDS])
+    pools = ir.val("pools", ir.DataType.INT64, [len(nodes), POOL_WORDS])
     ends = {value.name: value for value in (*graph.inputs, *graph.outputs)}
-    for name in manifest.state:
+    in_place = [name for name in manifest.state if manifest.layers[int(name.split(".")[1])].shape]
+    for name in in_place:
         graph.outputs.remove(ends[f"next_{name}"])
     for node, use in nodes.items():
         _replace(node, use, manifest, slots, pools)
-    for name in manifest.state:
+    for name in in_place:
         graph.inputs.remove(ends[name])
     graph.inputs.extend([slots, pools])
     graph.opset_imports[NAMESPACE] = int(VERSION)

@@ -94,11 +94,13 @@ class AnalyzedModule(Exportable):
         super().__init__(analysis.run, analysis.weights, module_manifest(analysis))
         if clash := analysis.weights.keys() & self.axes().keys():
             raise ValueError(f"{min(clash)!r} names both a weight and an input or output: rename one")
-        self._draw, shortest = analysis.signature.draw, analysis.min_frames
+        self._draw, shortest = analysis.draw, analysis.min_frames
         self.other_times = [*range(shortest, shortest + 8), analysis.signature.time, analysis.long_time]
         if analysis.whole_calls:  # it may not take every length
             self.trace_time = self.expected_time = analysis.time
             self.trial_time = analysis.time - 1
+        if analysis.program:  # whose lengths are in hops, and must outlast its delay
+            self.other_times, self.expected_time = [1, 2, 3, analysis.long_time], analysis.time
         if analysis.fixed_shapes:
             self.other_times, self.trial_time = [analysis.time], analysis.time
 

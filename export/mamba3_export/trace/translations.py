@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.overrides import TorchFunctionMode
 
 from mamba3_export.trace.size_guards import Untraceable
+from mamba3_model.streaming.replay import recurrent
 from mamba3_plugins.scan.shape import LayerShape
 
 op: Any = opset18  # its annotations describe run-time tensors, not the symbolic ones of a trace
@@ -36,6 +37,23 @@ def _scan(proj: Any, params: Any, state: Any, lengths: Any, cu_seqlens: None, _:
     schema = OpSchema(LAYER, DOMAIN, 1, inputs=inputs, outputs=outputs, attributes=attributes)
     layer = values.Op(values.Opset(DOMAIN, 1), LAYER, schema)
     return layer(proj, lengths, *state, *params, shape=json.dumps(dataclasses.asdict(shape)))
+
+
+def _recurrent(kind: str, x: Any, h: Any, c: Any, weights: Any) -> Any:
+    """ONNX's recurrent operators order their gates differently, and have an axis for the direction."""
+    order, first = {"gru": (1, 0, 2), "lstm": (0, 3, 1, 2)}.get(kind, (0,)), op.Constant(value_ints=[0])
+    size = weights[1].shape[1]
+    rows = op.Constant(value_ints=[gate * size + row for gate in order for row in range(size)])
+    w, r, *biases = (op.Unsqueeze(op.Gather(weight, rows, axis=0), first) for weight in weights)
+    given = x, w, r, op.Concat(*biases, axis=1), None, op.Unsqueeze(h, first)
+    if kind == "lstm":
+        y, _, last = op.LSTM(*given, op.Unsqueeze(c, first), hidden_size=size)
+        c = op.Squeeze(last, first)
+    elif kind == "gru":
+        y, _ = op.GRU(*given, hidden_size=size, linear_before_reset=1)
+    else:
+        y, _ = op.RNN(*given, hidden_size=size, activations=[kind.removeprefix("rnn_").title()])
+    return op.Squeeze(y, op.Constant(value_ints=[1])), op.Identity(c)
 
 
 def _linear(x: Any, weight: Any, bias: Any = None) -> Any:
@@ -177,6 +195,7 @@ _REWRITES: dict[Any, Any] = {
 TRANSLATIONS: dict[Any, Any] = {
     torch.ops.mamba3.scan.default: _scan,
     operator.floordiv: _floor_divide,
+    recurrent.OPERATOR: _recurrent,
     torch.ops.aten.atan2.default: _atan2,
     torch.ops.aten.linear.default: _linear,
     torch.ops.aten.rms_norm.default: _rms_norm,

@@ -21,8 +21,9 @@ from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.explicit_state import ExplicitState
 from mamba3_model.streaming.precision import InFloat32
-from mamba3_model.streaming.signature import Signature, Tensors, describe
-from mamba3_plugins.tensors import Rate, TensorSpec
+from mamba3_model.streaming.signature import Signature, Tensors, TimeAxis, describe
+from mamba3_plugins.state import StateSpec
+from mamba3_plugins.tensors import Framing, Rate, TensorSpec
 
 DTYPES = {name: dtype for dtype, name in gpu.DTYPES.items()}
 WHOLE_SEQUENCE = "pass whole_sequence=True, to carry no state and take each call as a sequence of its own"
@@ -33,6 +34,14 @@ _Projections = list[tuple[str, Tensor]]  # each layer call's name and `in_proj` 
 
 class NotStreamable(ValueError):
     """Fed in pieces, or beside other streams, the module would not give what it gives on a whole sequence."""
+
+
+class SizeRefused(NotStreamable):
+    """`forward` raised an error at some batch size or length."""
+
+
+class NotCausal(NotStreamable):
+    """An earlier frame depends on all the later ones."""
 
 
 @contextmanager
@@ -59,7 +68,10 @@ def own_dtype(module: nn.Module) -> str:
 
 
 class ModuleAnalysis:
-    """`weights` are the tensors to store, and `module`, the copy, holds exactly their values."""
+    """`weights` are the tensors to store, and `module`, the copy, holds exactly their values.
+
+    `inputs`, `outputs`, `draw` and the lengths are the graphs'. `describe` or a `Framer` completes them.
+    """
 
     def __init__(
         self,
@@ -68,11 +80,12 @@ class ModuleAnalysis:
         dtype: str | None,
         whole_sequence: bool,
         fixed_shapes: bool = False,
+        time_axis: TimeAxis = None,
     ) -> None:
         own = own_dtype(module)
         self.dtype, self.whole_calls = dtype or own, bool(whole_sequence or fixed_shapes)
         self.fixed_shapes = bool(fixed_shapes)
-        self.signature = signature = Signature(module, example_inputs, fixed_shapes)
+        self.signature = signature = Signature(module, example_inputs, fixed_shapes, time_axis)
         self.module = _private_copy(module)
         self.weights = _store(self.module, self.dtype, _kept_wide(module) if self.dtype == own else set())
         self._shapes = functools.cache(self._output_shapes)
@@ -83,7 +96,17 @@ class ModuleAnalysis:
         if fixed_shapes:
             self.time = self.long_time = signature.time
         self.inputs = signature.inputs = self._inputs_with_limits()
+        if not fixed_shapes:
+            self._find_output_axes()
         self.stateful: dict[str, Use] = {}  # the layer calls that carry state, by a unique label
+        self.draw, self.min_frames = signature.draw, 1
+        self.framing: Framing | None = None
+        self.program: Any = None  # the replay that takes the place of forward, if it needs one
+        self.carried: tuple[StateSpec, ...] = ()  # the replay's state
+
+    def describe(self) -> None:
+        """Complete the analysis of a module that runs as it is written."""
+        signature, fixed_shapes = self.signature, self.fixed_shapes
         self.uses = list(self._find_uses())
         outputs = self._observe(signature.draw(2, self.time))[1]
         self.outputs = tuple(self._describe_output(name, x) for name, x in outputs.items())
@@ -91,10 +114,30 @@ class ModuleAnalysis:
             raise ValueError(f"{min(clash)!r} names both an input and an output: rename one")
         # A module that streams must take a single frame, which the comparison of pieces checks.
         self.min_frames = self.time if fixed_shapes else 1
-        if whole_sequence and not fixed_shapes:
+        if self.whole_calls and not fixed_shapes:
             self.min_frames = bisect_left(range(self.time), True, 1, key=self._accepts)
         timed = next(spec.name for spec in self.inputs if spec.per == "token")
-        self.run = ExplicitState(self.module, self.uses, timed, self._forward)
+        self.run = ExplicitState(self.module, self.uses, timed, self.forward)
+        laid_out = signature.laid_out(self.inputs), signature.laid_out(self.outputs)
+        self.framing = None if laid_out == (self.inputs, self.outputs) else Framing(*laid_out)
+
+    def _find_output_axes(self) -> None:
+        """An output's time axis is the one that follows the length."""
+        now, sizes = self._shapes(2, self.time), (2 * self.time, self.time - 1)
+        other = next(filter(None, (self._shapes(2, time) for time in sizes)), {})
+        found = {
+            name: [axis for axis, (a, b) in enumerate(zip(now[name], shape, strict=False)) if a != b]
+            for name, shape in other.items()
+            if name in now
+        }
+        self.signature.place_outputs(found, {name: len(shape) for name, shape in now.items()})
+        self._shapes.cache_clear()
+
+    def label(self, use: Use) -> Use:
+        """Give a layer call that carries state its place in `stateful`."""
+        earlier = sum(other.name == use.name for other in self.stateful.values())
+        self.stateful[(use.name or "layer") + (f"#{earlier + 1}" if earlier else "")] = use
+        return use
 
     @contextmanager
     def trying(self, inputs: Tensors) -> Iterator[None]:
@@ -104,18 +147,25 @@ class ModuleAnalysis:
         except NotStreamable:
             raise
         except Exception as error:
-            shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in inputs.items())
+            axes = self.signature.axes
+            shapes = ", ".join(
+                f"{name} {tuple((x.movedim(1, axes[name]) if name in axes else x).shape)}"
+                for name, x in inputs.items()
+            )
             if self.fixed_shapes:
                 problem = f"forward must take any batch size, and on {shapes} it gave {summary(error)}"
                 raise NotStreamable(problem) from error
-            timed = ", ".join(spec.name for spec in self.signature.inputs if spec.per == "token")
-            raise NotStreamable(
+            timed = [spec.name for spec in self.signature.inputs if spec.per == "token"]
+            where = f"The second axis of {', '.join(timed)}"
+            if axes.keys() & timed:
+                where = "Axis " + ", and ".join(f"{axes.get(name, 1)} of {name}" for name in timed)
+            raise SizeRefused(
                 f"forward must take any batch and length, and on {shapes} it gave {summary(error)}. "
-                f"The second axis of {timed} is taken to be time. If it takes one size only, {FIXED_SHAPES}"
+                f"{where} is taken to be time. If it takes one size only, {FIXED_SHAPES}"
             ) from error
 
-    def _forward(self, inputs: Tensors) -> Tensors:
-        own = {spec.name: inputs[spec.name].clone() for spec in self.inputs}  # forward may write to them
+    def forward(self, inputs: Tensors) -> Tensors:
+        own = {name: inputs[name].clone() for name in self.signature.dtypes}  # forward may write to them
         with InFloat32():
             return self.signature.call(self.module, own)
 
@@ -171,10 +221,7 @@ class ModuleAnalysis:
             if self.whole_calls or self.module.get_submodule(name).starts_fresh:
                 yield Use(name, None)
                 continue
-            earlier = sum(use.name == name for use in self.stateful.values())
-            label = (name or "layer") + (f"#{earlier + 1}" if earlier else "")
-            self.stateful[label] = self._batch_layout(name, proj, fewer, moved)
-            yield self.stateful[label]
+            yield self.label(self._batch_layout(name, proj, fewer, moved))
 
     def _batch_layout(self, name: str, proj: Tensor, shorter: Tensor, moved: Tensor) -> Use:
         """From a layer's input for 2 streams, for 3 of a frame fewer, and for 2 with the second changed."""

@@ -131,6 +131,12 @@ def name_cause(bound: float, whole: Tape, first: Tape, second: Tape) -> str:
     return f"an operation that looks across time: {name} in {origin.where}"
 
 
+def kind_of(name: str) -> str:
+    """What a torch function does, if it is the cause."""
+    kinds = _KINDS | {"flip|roll": f"a {name} over time", ".*": "an operation that looks across time"}
+    return next(kind for pattern, kind in kinds.items() if re.fullmatch(pattern, name))
+
+
 def _kind(operation: _Operation) -> str | None:
     return next((kind for pattern, kind in _KINDS.items() if re.fullmatch(pattern, operation.name)), None)
 

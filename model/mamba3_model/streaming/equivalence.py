@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -11,14 +12,24 @@ import torch
 from torch import Tensor, nn
 
 from mamba3_model import Mamba3
-from mamba3_model.streaming.analysis import WHOLE_SEQUENCE, ModuleAnalysis, NotStreamable, plain_torch
+from mamba3_model.streaming.analysis import (
+    WHOLE_SEQUENCE,
+    ModuleAnalysis,
+    NotCausal,
+    NotStreamable,
+    SizeRefused,
+    plain_torch,
+)
 from mamba3_model.streaming.carried_state import Use
-from mamba3_model.streaming.diagnosis import Tape, distance, name_cause
+from mamba3_model.streaming.diagnosis import Tape, name_cause
 from mamba3_model.streaming.explicit_state import Scan, reference
-from mamba3_model.streaming.signature import Tensors
+from mamba3_model.streaming.replay import comparison
+from mamba3_model.streaming.replay.framing import Framer
+from mamba3_model.streaming.replay.survey import Survey
+from mamba3_model.streaming.signature import Signature, Tensors, TimeAxis
+from mamba3_model.streaming.tolerance import Tolerance, check_finite, check_independent, difference, perturb
 
 _STREAMS = 3
-_LEAST, _MOST = 1e-4, 1e-2  # the bound on a difference, which rises for a model that amplifies rounding
 _log = logging.getLogger("mamba3_runtime")
 
 
@@ -28,26 +39,71 @@ def analyze(
     dtype: str | None,
     whole_sequence: bool,
     fixed_shapes: bool = False,
+    time_axis: TimeAxis = None,
 ) -> ModuleAnalysis:
     """Analyse a module, and raise NotStreamable, naming the cause, unless it can run as the result says."""
-    with plain_torch():
-        analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence, fixed_shapes)
-        comparison = _Comparison(analysis, _STREAMS, analysis.time)
-        comparison.check_streams_are_independent()
-        if whole_sequence or fixed_shapes:
-            return analysis
-        analysis.whole_calls = comparison.needs_whole_calls()
-        if analysis.signature.time > analysis.time:  # a window may be as long as the example
-            analysis.whole_calls |= _Comparison(analysis, 1, analysis.signature.time).needs_whole_calls()
-        if analysis.whole_calls:
-            fresh = next(use.name for use in analysis.uses if use.index is None)
-            _log.warning("Layer %r starts fresh on every call, so results depend on how calls are cut", fresh)
+
+    def attempt(axis: TimeAxis) -> ModuleAnalysis:
+        analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence, fixed_shapes, axis)
+        _complete(analysis)
         return analysis
 
+    with plain_torch():
+        try:
+            return attempt(time_axis)
+        except NotStreamable as error:
+            if time_axis is not None or fixed_shapes:
+                raise
+            for axis in Signature(module, example_inputs).other_axes:
+                try:
+                    attempt(axis)
+                except SizeRefused:
+                    continue
+                except NotStreamable as other:
+                    if isinstance(error, SizeRefused):
+                        raise NotStreamable(
+                            f"time seems to be axis {axis}, and with time_axis={axis}, {other}"
+                        ) from error
+                    continue
+                raise NotStreamable(
+                    f"it works with time_axis={axis}, so pass that. As it is, {error}"
+                ) from error
+            raise
 
-def perturb(x: Tensor, generator: torch.Generator) -> Tensor:
-    """Add the relative error that float32 sums in another order give a product or an angle."""
-    return x * (1 + 5e-7 * torch.randn(x.shape, generator=generator)) if x.is_floating_point() else x
+
+def _complete(analysis: ModuleAnalysis) -> None:
+    """Run forward as it is written if only its Mamba-3 layers have a memory, and replay it otherwise."""
+    survey = None
+    if not analysis.whole_calls:
+        with suppress(NotStreamable):  # running it as written gives the reason
+            survey = Survey(analysis)
+    if survey and survey.looks_back:
+        return comparison.check(analysis, Framer(analysis, survey))
+    try:
+        _as_written(analysis)
+    except NotStreamable as error:
+        if survey is None:
+            raise
+        try:  # a shift, a mean over time or positions, say
+            comparison.check(analysis, Framer(analysis, survey))
+        except NotCausal:
+            raise
+        except NotStreamable:
+            raise error from error.__cause__
+
+
+def _as_written(analysis: ModuleAnalysis) -> None:
+    analysis.describe()
+    first = _Comparison(analysis, _STREAMS, analysis.time)
+    first.check_streams_are_independent()
+    if analysis.whole_calls:
+        return
+    analysis.whole_calls = first.needs_whole_calls()
+    if analysis.signature.time > analysis.time:  # a window may be as long as the example
+        analysis.whole_calls |= _Comparison(analysis, 1, analysis.signature.time).needs_whole_calls()
+    if analysis.whole_calls:
+        fresh = next(use.name for use in analysis.uses if use.index is None)
+        _log.warning("Layer %r starts fresh on every call, so results depend on how calls are cut", fresh)
 
 
 def _without_memory(use: Use, layer: Mamba3, proj: Tensor, state: Any, lengths: Any) -> tuple[Tensor, Any]:
@@ -62,15 +118,9 @@ class _Comparison:
         self._analysis, self._streams, self._time = analysis, streams, time
         self._inputs = exact = analysis.signature.draw(streams, time)
         self._zeros = {f"next_{name}": x for name, x in analysis.run.zeros(streams).items()}
-        self._rounding: Tensors = {}  # the most that rounding moves each feature of a per-frame float output
         self._whole = self._feed(reference)
-        for name, x in self._whole.items():
-            if not x.isfinite().all():
-                raise NotStreamable(
-                    f"the module gives NaN or infinity in {name!r}, on inputs like example_inputs: check its "
-                    "weights, give real examples, and mask with a finite number"
-                )
-        if fault := self._fault(self._feed(reference), self._whole, 0):
+        check_finite(self._whole)
+        if fault := difference(self._feed(reference), self._whole, 0):
             raise NotStreamable(
                 f"the same call twice gives two results ({fault}): forward must draw no random numbers "
                 "in eval mode, and keep no state of its own"
@@ -81,20 +131,13 @@ class _Comparison:
             return reference(use, layer, perturb(proj, generator), state, lengths)
 
         moved = self._feed(perturbed)
-        noises = [distance(moved[name], x) for name, x in self._whole.items() if x.is_floating_point()]
-        self._bound = min(max(_LEAST, 8 * max(noises, default=0)), _MOST)
         # Some features pass through no layer, so their rounding is measured with perturbed inputs too.
         self._inputs = {name: perturb(x, generator) for name, x in exact.items()}
-        moved, self._inputs = self._feed(perturbed), exact
-        names = [x.name for x in analysis.outputs if x.per == "token" and x.dtype == "float32"]
-        self._rounding = {name: (moved[name] - self._whole[name]).abs().amax((0, 1)) for name in names}
+        self._tolerance = Tolerance(self._whole, moved, self._feed(perturbed), analysis.outputs)
+        self._inputs = exact
 
     def check_streams_are_independent(self) -> None:
-        if fault := self._fault(self._feed(reference, alone=[0]), self._whole, self._bound):
-            raise NotStreamable(
-                f"a stream's result depends on the others in its batch ({fault}): forward must take no "
-                "statistics over the batch, as a BatchNorm without running statistics does"
-            )
+        check_independent(self._tolerance.fault(self._feed(reference, alone=[0]), self._whole))
 
     def needs_whole_calls(self) -> bool:
         """Whether cutting a call changes the result, which only a layer that starts fresh may cause."""
@@ -114,8 +157,8 @@ class _Comparison:
         try:
             pieces = self._feed(scan, cuts, alone=[1, 3])
         except NotStreamable as error:
-            raise NotStreamable(f"{error}. If it needs longer inputs, {WHOLE_SEQUENCE}") from error
-        return self._fault(pieces, self._feed(scan), self._bound)
+            raise type(error)(f"{error}. If it needs longer inputs, {WHOLE_SEQUENCE}") from error
+        return self._tolerance.fault(pieces, self._feed(scan))
 
     def _cause(self) -> str:
         tapes, time = [], self._time
@@ -126,7 +169,7 @@ class _Comparison:
                 with tape.recording():
                     state = self._call(tape.scan(_without_memory), state, slice(None), start, end)
                 tape.results = list(state.values())
-        return name_cause(self._bound, *tapes)
+        return name_cause(self._tolerance.bound, *tapes)
 
     def _call(self, scan: Scan, before: Tensors, streams: slice, start: int, end: int) -> Tensors:
         analysis, count = self._analysis, len(range(self._streams)[streams])
@@ -156,16 +199,3 @@ class _Comparison:
         timed = [spec.name for spec in self._analysis.outputs if spec.per == "token"]
         joined = {name: torch.cat([piece[name] for piece in pieces[1:]], 1) for name in timed}
         return self._analysis.run.comparable(pieces[-1]) | joined
-
-    def _fault(self, got: Tensors, want: Tensors, bound: float) -> str:
-        for name, x in want.items():
-            if (found := distance(got[name], x)) > bound:
-                return f"{name!r} is off by {found:.1e}"
-        # A large feature can hide a fault in a small one, so each is also held to its own scale. It must be
-        # off in several frames, since a feature that is nearly always zero has no reliable scale.
-        for name, rounding in self._rounding.items():
-            x = want[name]
-            allowed = _MOST * x.std((0, 1)) + _LEAST * x.abs().amax((0, 1)) + 100 * rounding
-            if wrong := (((got[name] - x).abs() > allowed).sum((0, 1)) >= 3).nonzero().tolist():
-                return f"feature {wrong[0]} of {name!r} is off by more than {_MOST:.0%} of its spread"
-        return ""

@@ -12,6 +12,7 @@ from mamba3_model import Mamba3
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.carried_state import Use, carrying_state
 from mamba3_model.streaming.signature import Tensors
+from mamba3_plugins.state import StateSpec
 
 # Runs one layer call: (use, layer, proj, state or None, lengths or None) -> (output, next state).
 Scan = Callable[[Use, Mamba3, Tensor, Any, Any], tuple[Tensor, Any]]
@@ -22,10 +23,18 @@ def reference(use: Use, layer: Mamba3, proj: Tensor, state: Any, lengths: Any) -
 
 
 class ExplicitState:
-    """Wraps `forward`, which calls the layers of `module` as `uses` lists. `timed` is a per-frame input."""
+    """Wraps `forward`, which calls the layers of `module` as `uses` lists. `timed` is a per-frame input.
+
+    `carried` is further state, which `forward` itself takes and gives. It follows the layers'.
+    """
 
     def __init__(
-        self, module: nn.Module, uses: Sequence[Use], timed: str, forward: Callable[[Tensors], Tensors]
+        self,
+        module: nn.Module,
+        uses: Sequence[Use],
+        timed: str,
+        forward: Callable[[Tensors], Tensors],
+        carried: Sequence[StateSpec] = (),
     ) -> None:
         self.module, self.uses, self._timed, self._forward = module, uses, timed, forward
         layers: dict[str, Any] = dict(module.named_modules())
@@ -36,6 +45,8 @@ class ExplicitState:
             if use.index is not None
             for spec in layers[use.name].state_spec
         }
+        rest = Use("", sum(use.index is not None for use in uses))
+        self.state |= {f"state.{rest.index}.{spec.name}": (rest, spec) for spec in carried}
 
     def __call__(self, inputs: Tensors, scan: Scan = reference) -> Tensors:
         """Map the module's inputs, `lengths` and the state to its outputs and "next_" + each state name."""
@@ -48,7 +59,12 @@ class ExplicitState:
             return out
 
         with carrying_state(self.module, self.uses, inputs["lengths"], inputs[self._timed].shape[1], advance):
-            return self._forward(inputs) | after
+            results = self._forward(inputs)
+        state = {
+            f"next_{name}": (after if f"next_{name}" in after else results).pop(f"next_{name}")
+            for name in self.state
+        }
+        return results | state  # in the order of the graphs' outputs
 
     def zeros(self, batch: int) -> Tensors:
         """The state of `batch` new streams."""

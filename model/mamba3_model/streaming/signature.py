@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,16 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from mamba3_plugins.tensors import TENSOR_DTYPES, TensorSpec
+from mamba3_plugins.tensors import PADDING, TENSOR_DTYPES, TensorSpec
 
 Tensors = dict[str, Tensor]
-_RESERVED = ("lengths", "slots", "pools")  # the graphs' own inputs
+TimeAxis = int | Mapping[str, int] | None
+_RESERVED = ("lengths", "slots", "pools", PADDING)  # the graphs' own inputs
 
 
 class Signature:
-    """Floats of any width are float32 here. An input whose second axis is not time is per call."""
+    """Floats of any width are float32 here. Time is the second axis, and an input without it is per call.
 
-    def __init__(self, module: nn.Module, example_inputs: Any, fixed_shapes: bool = False) -> None:
+    `axes` has the module's own time axis for each input and output where that is another.
+    """
+
+    def __init__(
+        self, module: nn.Module, example_inputs: Any, fixed_shapes: bool = False, time_axis: TimeAxis = None
+    ) -> None:
         self._by_name = isinstance(example_inputs, Mapping)
         given = dict(example_inputs) if self._by_name else _name_arguments(module, example_inputs)
         for name, x in given.items():
@@ -35,12 +41,15 @@ class Signature:
             raise ValueError("example_inputs needs at least one tensor of shape (batch, time, ...)")
         if len(sizes := {len(x) for x in given.values()}) > 1:
             raise ValueError(f"every example input must start with the same batch axis, not {sorted(sizes)}")
-        self.time, self._generator = widest.shape[1], torch.Generator().manual_seed(0)
+        self._stated = time_axis if isinstance(time_axis, Mapping) else {}
+        self.other_axes = range(widest.ndim - 1, 1, -1)  # that could be time
+        self.time, axes = _input_axes(given, None if fixed_shapes else time_axis)
+        self.axes = {name: axis for name, axis in axes.items() if axis != 1}
+        given |= {name: given[name].movedim(axis, 1) for name, axis in self.axes.items()}
+        self._generator = torch.Generator().manual_seed(0)
         self.dtypes = {name: x.dtype for name, x in given.items()}
         self._examples = {name: _widened(x.detach().cpu()) for name, x in given.items()}
-        self.inputs = tuple(
-            describe(name, x, x.shape[1:2] == (self.time,)) for name, x in self._examples.items()
-        )
+        self.inputs = tuple(describe(name, x, name in axes) for name, x in self._examples.items())
         if fixed_shapes:
             self.inputs = tuple(
                 dataclasses.replace(x, frames=self.time) if x.per == "token" else x for x in self.inputs
@@ -48,10 +57,32 @@ class Signature:
 
     def call(self, module: nn.Module, inputs: Tensors) -> Tensors:
         own = {spec.name: inputs[spec.name] for spec in self.inputs}
+        own |= {name: own[name].movedim(1, self.axes[name]).contiguous() for name in own if name in self.axes}
         result = module(**own) if self._by_name else module(*own.values())
         if not (outputs := _name_results(result, "")):
             raise ValueError("forward returns no tensor")
-        return outputs
+        return {
+            name: x.movedim(self.axes[name], 1) if name in self.axes else x for name, x in outputs.items()
+        }
+
+    def place_outputs(self, found: dict[str, list[int]], ranks: dict[str, int]) -> None:
+        """Note the axes of each output that follow the length, and hold `time_axis` to them."""
+        if ranks and (unknown := self._stated.keys() - ranks.keys() - self.dtypes.keys()):
+            raise ValueError(
+                f"time_axis names {min(unknown, key=str)!r}, which is none of {[*self.dtypes, *ranks]}"
+            )
+        for name, axes in found.items():
+            if name in self._stated and [_axis(name, self._stated[name], ranks[name])] != axes:
+                actual = f"its axis {axes[0]}" if axes else "none of its axes"
+                raise ValueError(
+                    f"time_axis is {self._stated[name]} for output {name!r}, but {actual} follows time"
+                )
+            if len(axes) == 1 and axes[0] > 1 and name not in self.dtypes:
+                self.axes[name] = axes[0]
+
+    def laid_out(self, specs: Sequence[TensorSpec]) -> tuple[TensorSpec, ...]:
+        """As the module itself has them."""
+        return tuple(dataclasses.replace(x, time_axis=self.axes.get(x.name, 1)) for x in specs)
 
     def draw(self, batch: int, time: int) -> Tensors:
         """Random inputs like the examples: their own frames, shuffled, with the floats jittered.
@@ -84,6 +115,33 @@ def describe(name: str, x: Tensor, per_token: bool) -> TensorSpec:
     if (dtype := str(x.dtype).removeprefix("torch.")) not in TENSOR_DTYPES:
         raise ValueError(f"{name!r} is {dtype}, and must be real floats, signed integers, uint8 or bool")
     return TensorSpec(name, dtype, tuple(x.shape[1 + per_token :]), "token" if per_token else "call")
+
+
+def _axis(name: str, axis: Any, rank: int) -> int:
+    if type(axis) is not int or (not 0 < axis < rank and not -rank < axis < 0):
+        raise ValueError(
+            f"time_axis can't be {axis!r} for {name!r}, which has {rank} axes: the batch is axis 0, so give "
+            f"a whole number from 1 to {rank - 1}"
+        )
+    return axis % rank
+
+
+def _input_axes(given: Tensors, time_axis: TimeAxis) -> tuple[int, dict[str, int]]:
+    """The example's length, and the time axis of each input that has one."""
+    stated = time_axis if isinstance(time_axis, Mapping) else {}
+    usual = 1 if time_axis is None or isinstance(time_axis, Mapping) else time_axis
+    axes = {name: _axis(name, axis, given[name].ndim) for name, axis in stated.items() if name in given}
+    if not axes:
+        widest = max(given, key=lambda name: given[name].ndim)
+        axes[widest] = _axis(widest, usual, given[widest].ndim)
+    lengths = {name: given[name].shape[axis] for name, axis in axes.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"the example inputs must have one length in time, not {lengths}")
+    time = max(lengths.values())
+    for name, x in given.items():
+        if name not in axes and abs(usual) < x.ndim and x.shape[usual] == time:
+            axes[name] = usual % x.ndim
+    return time, axes
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -78,9 +78,11 @@ def input_shapes(manifest: Manifest, graph: str, size: Size) -> dict[str, tuple[
     shapes = {x.name: x.batched(rows, time) for x in manifest.inputs} | {"lengths": (rows,)}
     if manifest.kind == LANGUAGE_MODEL:
         shapes["positions"] = (rows, positions)
-    if graph == PLUGIN_GRAPH and manifest.layers:
-        return shapes | {"slots": (rows,)}
-    return shapes | {name: (rows * own, *rest) for name, (own, *rest) in manifest.state.items()}
+    in_place = graph == PLUGIN_GRAPH and any(layer.shape for layer in manifest.layers)
+    for index, layer in enumerate(manifest.layers):
+        if not (in_place and layer.shape):
+            shapes |= {f"state.{index}.{x.name}": (rows * layer.rows, *x.shape) for x in layer.state_spec}
+    return shapes | {"slots": (rows,)} if in_place else shapes
 
 
 def output_shapes(manifest: Manifest, size: Size) -> dict[str, tuple[int, ...]]:

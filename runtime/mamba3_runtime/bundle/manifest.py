@@ -8,19 +8,22 @@ import json
 import math
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import IO, Any
+
+import numpy as np
 
 from mamba3_files import atomic_file, read_json
 from mamba3_plugins.pools import Layout, PlainLayout, RingLayout
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 from mamba3_plugins.state import StateSpec
-from mamba3_plugins.tensors import TensorSpec
+from mamba3_plugins.tensors import Framing, TensorSpec
 from mamba3_runtime.bundle.records import parse_record
 from mamba3_runtime.errors import BundleError
 from mamba3_runtime.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only a manifest with `framing` has it, so that release 0.1.0 opens every other
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 GRAPH = "model.onnx"
@@ -91,6 +94,7 @@ class Manifest:
     fingerprint: str = ""  # of the weights and layers; a snapshot must carry the same
     whole_calls: bool = False  # whether a frame's result depends on the rest of its call, which is never cut
     min_frames: int = 1  # the shortest call that the module accepts
+    framing: Framing | None = None  # if a stream's arrays differ from the graphs' `inputs` and `outputs`
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -130,6 +134,26 @@ class Manifest:
         """Whether every call has the same shapes but for the batch, and so `min_frames` frames."""
         return any(spec.frames for spec in self.inputs)
 
+    @cached_property
+    def public(self) -> Manifest:
+        """With the inputs and outputs that a stream takes and gives."""
+        own = self.framing
+        return dataclasses.replace(self, inputs=own.inputs, outputs=own.outputs) if own else self
+
+    @cached_property
+    def held(self) -> np.dtype:
+        """What a stream keeps on the host: an unfinished hop, and its latest per-call arrays."""
+        if not (own := self.framing):
+            return np.dtype([])
+        fields: list[Any] = [("#named", "<i4")]  # whether the latest inputs came as a dict
+        for spec in (*own.inputs, *own.outputs):
+            dtype = np.dtype(spec.dtype).newbyteorder("<")
+            if spec.per == "call" and not spec.rate:
+                fields.append((spec.name, dtype, spec.shape))
+            elif spec in own.inputs and own.hop > 1:
+                fields.append((spec.name, dtype, (own.hop - 1, *spec.shape)))
+        return np.dtype(fields, align=True)
+
     @property
     def state(self) -> dict[str, tuple[int, ...]]:
         """One stream's float32 state: (rows, ...) by graph input name. The output is "next_" + that name."""
@@ -142,7 +166,7 @@ class Manifest:
     @property
     def state_bytes(self) -> int:
         """The size of one stream's state, in a snapshot or in host memory."""
-        return 4 * sum(map(math.prod, self.state.values()))
+        return 4 * sum(map(math.prod, self.state.values())) + self.held.itemsize
 
 
 def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None = None) -> Manifest:
@@ -161,7 +185,7 @@ def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None
         raise BundleError(f"{folder / WEIGHTS} must be written before the manifest")
     mark = fingerprint(files[WEIGHTS].sha256, manifest.layers)
     manifest = dataclasses.replace(manifest, tokenizer=spec, files=files, fingerprint=mark)
-    record = {"format_version": FORMAT_VERSION, **_as_json(manifest)}
+    record = {"format_version": 2 if manifest.framing else 1, **_as_json(manifest)}
     with atomic_file(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps(record | {"checksum": _digest(record)}, indent=1) + "\n")
     return manifest
@@ -203,7 +227,7 @@ def fingerprint(weights_sha256: str, layers: tuple[LayerSpec, ...]) -> str:
 
 def tensor_metadata(**notes: object) -> dict[str, str]:
     """One key, since safetensors writes several in a random order, and a file's hash must repeat."""
-    return {"mamba3": json.dumps({"format_version": FORMAT_VERSION, **notes})}
+    return {"mamba3": json.dumps({"format_version": 1, **notes})}
 
 
 def _digest(value: Any) -> str:

@@ -37,31 +37,35 @@ class Parked(NamedTuple):
     length: int  # tokens fed
     adapter: Any = None  # the runtime's `Adapter`; from `decode`, an `AdapterMark`
     resets: int | None = None  # how many reloads had reset the runtime's streams by then
+    held: bytes = b""  # a `Manifest.held` record, which a snapshot has after its tensors
 
 
 class Draft:
     """A snapshot that is filled in place, since a copy of a large state takes longer than all the rest."""
 
-    def __init__(self, size: int, adapter: Any = None) -> None:
+    def __init__(self, size: int, adapter: Any = None, held: bytes = b"") -> None:
+        self._held = held
         self._mark = adapter.digest + adapter.name.encode() if adapter else b""
         self._size, self._file = size, BytesIO(bytes(_HEADER.size + size + len(self._mark) + _CRC.size))
 
     def body(self) -> np.ndarray:
         """Where the tensors go, end to end. `finish` makes a copy only if a view of this is still alive."""
-        return np.frombuffer(self._file.getbuffer(), "<f4", self._size // 4, _HEADER.size)
+        return np.frombuffer(self._file.getbuffer(), "<f4", (self._size - len(self._held)) // 4, _HEADER.size)
 
     def finish(self, manifest: Manifest, length: int) -> bytes:
         fingerprint, marked = bytes.fromhex(manifest.fingerprint), len(self._mark)
         end = _HEADER.size + self._size + marked
         with self._file.getbuffer() as data:
             _HEADER.pack_into(data, 0, _MAGIC, 2 if marked else 1, fingerprint, length, self._size, marked)
-            data[end - marked : end] = self._mark
+            data[end - marked - len(self._held) : end] = self._held + self._mark
             _CRC.pack_into(data, end, crc32(data[:end]))
         return self._file.getvalue()
 
 
-def encode(manifest: Manifest, state: Sequence[np.ndarray], length: int, adapter: Any = None) -> bytes:
-    draft = Draft(4 * sum(tensor.size for tensor in state), adapter)
+def encode(
+    manifest: Manifest, state: Sequence[np.ndarray], length: int, adapter: Any = None, held: bytes = b""
+) -> bytes:
+    draft = Draft(4 * sum(tensor.size for tensor in state) + len(held), adapter, held)
     if state:
         np.concatenate(list(state), axis=None, out=draft.body())
     return draft.finish(manifest, length)
@@ -92,7 +96,7 @@ def decode(manifest: Manifest, snapshot: bytes, any_weights: bool = False) -> Pa
         raise SnapshotError("the snapshot is damaged: it does not match its checksum")
     shapes = list(manifest.state.values())
     counts = [math.prod(shape) for shape in shapes]
-    fits = size == 4 * sum(counts)
+    fits = size == manifest.state_bytes
     if not fits or not (any_weights or fingerprint.hex() == manifest.fingerprint):
         other = " or, to carry its state over as an approximation, pass keep_state=True"
         raise SnapshotError(
@@ -105,4 +109,5 @@ def decode(manifest: Manifest, snapshot: bytes, any_weights: bool = False) -> Pa
     adapter = (
         AdapterMark(mark[_DIGEST_BYTES:].decode(errors="replace"), mark[:_DIGEST_BYTES]) if mark else None
     )
-    return Parked([part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)], length, adapter)
+    state = [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+    return Parked(state, length, adapter, held=data[_HEADER.size + 4 * sum(counts) : _HEADER.size + size])

@@ -13,6 +13,7 @@ import numpy as np
 
 from mamba3_runtime.bundle.manifest import Manifest
 from mamba3_runtime.errors import StreamError
+from mamba3_runtime.streams.framing import join
 from mamba3_runtime.streams.runtime import Stream
 from mamba3_runtime.streams.tensors import cut, gather
 from mamba3_runtime.text.sampling import Sampler, pick
@@ -107,10 +108,29 @@ class CallJob(Job):
         return self.inputs if self.size == self.length else cut(self.manifest.inputs, self.inputs, self.span)
 
     def advance(self, result: Any) -> bool:
+        if self.mode != "snapshot" and self.manifest.framing:
+            return self._collect(result)
         if self.mode == "all" and self.size < self.length:
             result = gather(self.manifest.outputs, self.result, result, self.span, self.length)
         self.result = result
         self.remaining -= self.size
+        return not self.remaining
+
+    def _collect(self, result: Any) -> bool:
+        """The last call of a sequence also gives the frames that were held back."""
+        pieces, last_only = self.result or [], self.mode == "last"
+        pieces.append(result)
+        self.remaining -= self.size
+        if (
+            not self.remaining
+            and (self.closes or not self.state.persistent)
+            and not self.manifest.whole_calls
+        ):
+            assert self.state.stream is not None
+            pieces.append(self.state.stream.flush())
+        if last_only or not self.remaining:
+            pieces = [join(self.manifest.outputs, pieces, last_only)]
+        self.result = pieces if self.remaining else pieces[0]
         return not self.remaining
 
     def end(self, error: BaseException | None) -> None:

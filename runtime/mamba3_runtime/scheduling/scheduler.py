@@ -60,7 +60,7 @@ class Scheduler:
         block_tokens: int | None = None,
     ) -> None:
         self.runtime = runtime
-        self._manifest = runtime.manifest
+        self._manifest = runtime.manifest.public
         if max_sessions is None:
             fit = _HOST_BYTES // (self._manifest.state_bytes or 1)
             max_sessions = runtime.max_streams + min(fit, _MAX_DEFAULT_SESSIONS)
@@ -204,7 +204,7 @@ class Session:
 
     def __init__(self, scheduler: Scheduler, state: SessionState) -> None:
         """Use `Scheduler.open`."""
-        self._manifest, self._worker, self._state = scheduler.runtime.manifest, scheduler._worker, state
+        self._manifest, self._worker, self._state = scheduler._manifest, scheduler._worker, state
         self._runtime = scheduler.runtime
         if state.persistent:
             with self._worker.quota.reserve(sessions=1):
@@ -229,7 +229,8 @@ class Session:
     def feed(self, inputs: Any, *, last_only: bool = False, reset: bool = False, close: bool = False) -> Call:
         """Queue `Stream.feed(inputs, last_only=last_only)`, and return a future of its outputs.
 
-        With `reset` the call starts from zero state, and with `close` the session ends once it has run.
+        With `reset` the call starts from zero state, and with `close` the session ends once it has run,
+        and the outputs include what `Stream.flush` gives.
         """
         inputs, length = check_inputs(self._manifest, inputs)
         if self._manifest.whole_calls:  # the worker can't cut it to the back end's limit

@@ -42,6 +42,7 @@ class Worker:
     def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int) -> None:
         self._runtime, self.quota, self._block_tokens = runtime, quota, block_tokens
         manifest = runtime.manifest
+        self._block_tokens *= manifest.framing.hop if manifest.framing else 1
         self._can_cut = not manifest.whole_calls
         # What a token takes of a block's budget if its outputs are wanted.
         self._output_cost = math.ceil(block_tokens * size_in_bytes(manifest.outputs, 1) / _BLOCK_RESULT_BYTES)
@@ -315,7 +316,12 @@ class Worker:
                 continue
             state.length += job.size
             self.tokens += job.size
-            if job.advance(result):
+            try:
+                done = job.advance(result)
+            except Exception as error:  # of a flush
+                self._lose(state, error)
+                continue
+            if done:
                 self._finish(state)
                 continue
             job.size, job.started = 1, True

@@ -29,7 +29,7 @@ _PLATFORM = "mamba3-runtime"
 class KServe:
     def __init__(self, scheduler: Scheduler, models: Models, limits: Limits, sequences: Sequences) -> None:
         self._scheduler, self._models, self._limits, self._sequences = scheduler, models, limits, sequences
-        self._manifest = scheduler.runtime.manifest
+        self._manifest = scheduler.runtime.manifest.public
         self._version = next((found.version for found in metadata.distributions(name=_PLATFORM)), "unknown")
         self._arrivals: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
 

@@ -85,8 +85,10 @@ class FrameBatcher:
         if manifest.whole_calls:
             self._check_longest(longest := max(lengths, default=0))
             tokens = max(tokens, longest)
-        # A head that reads the last frame, or a pass that runs backwards, would read padding.
+        # A head that reads the last frame, or a pass that runs backwards, would read padding. So would
+        # state other than Mamba-3's.
         exact = manifest.whole_calls or any(spec.per == "call" for spec in manifest.outputs)
+        exact = exact or any(layer.state for layer in manifest.layers)
         for block in self._backend.plan(lengths, tokens, tokens, True):
             groups: dict[int, list[Piece]] = {}
             for piece in block:

@@ -24,7 +24,8 @@ from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.bundle.snapshot import Parked
 from mamba3_runtime.errors import NonFiniteError, PoolFullError, StreamError
 from mamba3_runtime.streams.batching import FrameBatcher, TokenBatcher
-from mamba3_runtime.streams.inputs import Ids
+from mamba3_runtime.streams.framing import Framer, Step, no_frames
+from mamba3_runtime.streams.inputs import Ids, check_total
 from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, Tokens
 from mamba3_runtime.streams.stacked import StackedCall, Stacker, stack
 from mamba3_runtime.text.sampling import GREEDY, Draw, Sampler, is_whole
@@ -60,7 +61,7 @@ class Runtime:
         backend, device: The back end that was chosen, and "cpu" or "cuda:N".
         max_streams: How many streams may be open at once.
         vocab_size: A language model's, without padding. It is 0 for any other module.
-        inputs, outputs: The name, dtype and shape of each array that a call takes and gives.
+        inputs, outputs: The name, dtype, shape, rate and delay of each array that a call takes and gives.
         manifest: The bundle's manifest, or what a live module's would be.
     """
 
@@ -84,11 +85,12 @@ class Runtime:
         self.manifest = manifest = bundle.manifest
         self._batcher = TokenBatcher(backend) if manifest.kind == LANGUAGE_MODEL else FrameBatcher(backend)
         self._stacker = Stacker(backend, self._batcher)
+        self._framer = Framer(manifest, backend.queue) if manifest.framing else None
         self.backend = backend.name
         self.device = backend.device
         self.max_streams = backend.slots
         self.vocab_size = manifest.vocab_size or 0
-        self.inputs, self.outputs = manifest.inputs, manifest.outputs
+        self.inputs, self.outputs = manifest.public.inputs, manifest.public.outputs
 
     @classmethod
     def load(
@@ -128,21 +130,19 @@ class Runtime:
         *,
         whole_sequence: bool = False,
         fixed_shapes: bool = False,
+        time_axis: int | Mapping[str, int] | None = None,
         cuda_graphs: bool = True,
     ) -> Runtime:
         """Stream a torch module on its own device. Each call uses its weights as they are then.
 
-        `example_inputs`, `whole_sequence` and `fixed_shapes` are as for `export`. Without `cuda_graphs`, a
-        module's `forward` runs on every call. Raises ValueError, with the cause, for a module that `export`
-        would refuse.
+        `example_inputs`, `whole_sequence`, `fixed_shapes` and `time_axis` are as for `export`. Without
+        `cuda_graphs`, a module's `forward` runs on every call. Raises ValueError, with the cause, for a
+        module that `export` would refuse.
         """
         from mamba3_runtime.backends.pytorch.module import open_module
 
-        return cls(
-            *open_module(
-                module, example_inputs, _check_slots(max_streams), whole_sequence, cuda_graphs, fixed_shapes
-            )
-        )
+        options = whole_sequence, cuda_graphs, fixed_shapes, time_axis
+        return cls(*open_module(module, example_inputs, _check_slots(max_streams), *options))
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -197,9 +197,9 @@ class Runtime:
         """A new stream that continues from a state that this runtime parked or parsed."""
         with self._lock:
             self._check_parked(parked)
-            backend, (state, length, adapter, _) = self._backend, parked
+            backend, (state, length, adapter, _, held) = self._backend, parked
             return self._occupy(
-                lambda slot: backend.transfers.write(backend.states, slot, state), length, adapter
+                lambda slot: backend.transfers.write(backend.states, slot, state), length, adapter, held
             )
 
     def prepare_swap(self, resuming: Parked | None, parking: bool) -> bool:
@@ -222,7 +222,7 @@ class Runtime:
     def snapshot_of(self, parked: Parked) -> bytes:
         """The bytes that `Stream.snapshot` would give for this state."""
         self._check_parked(parked)
-        return snapshots.encode(self._bundle.current_manifest(), *parked[:3])
+        return snapshots.encode(self._bundle.current_manifest(), *parked[:3], parked.held)
 
     @overload
     def feed(
@@ -257,6 +257,9 @@ class Runtime:
             self._check_language_model("on_device", "`feed_stacked`")
         with self._lock:
             streams, slots = self._check_streams(inputs)
+            if framer := self._framer:
+                steps = [framer.feed(stream._held, stream._length, inputs[stream]) for stream in streams]
+                return self._run_framed(framer, streams, steps, last_only)
             if not self.vocab_size and (call := self._as_stacked(inputs, last_only)):
                 self._run_stacked(streams, slots, call, False)
                 return dict(zip(streams, call.by_row(), strict=True))
@@ -288,6 +291,9 @@ class Runtime:
             slots = self._check_each(streams)
             if len(set(slots)) < len(slots):
                 raise ValueError("a stream is named twice, and can take only one row of a call")
+            if framer := self._framer:
+                steps = framer.feed_stacked([(x._held, x._length) for x in streams], inputs, on_device)
+                return framer.stack(list(self._run_framed(framer, streams, steps, last_only).values()))
             call = self._stacker.check(inputs, len(streams), last_only, on_device)
             self._run_stacked(streams, slots, call, on_device)
             return call.stacked()
@@ -330,7 +336,9 @@ class Runtime:
     def __repr__(self) -> str:
         return f"<Runtime {self._bundle.path}: {self.backend} on {self.device}>"
 
-    def _occupy(self, fill: Callable[[int], None], length: int, adapter: Adapter | None) -> Stream:
+    def _occupy(
+        self, fill: Callable[[int], None], length: int, adapter: Adapter | None, held: bytes = b""
+    ) -> Stream:
         self._check_open()
         if not self._free:
             raise PoolFullError(
@@ -338,7 +346,7 @@ class Runtime:
             )
         stream = Stream(self, self._free.pop(), length)
         try:
-            stream._adapter = adapter
+            stream._adapter, stream._held = adapter, held or bytes(self.manifest.held.itemsize)
             self._streams.add(stream)
             self._backend.assign_adapter(stream._slot, adapter.weights.index if adapter else 0)
             fill(stream._slot)
@@ -443,6 +451,31 @@ class Runtime:
         self._advancing = []
         return values
 
+    def _run_framed(
+        self, framer: Framer, streams: list[Stream], steps: list[Step], last_only: bool
+    ) -> dict[Stream, Any]:
+        rows, hops = [step.inputs for step in steps], [step.hops for step in steps]
+        check_total(sum(hops) * framer.hop)
+        results, blocks = HostArrays(self._backend, rows, hops, False), list(self._batcher.plan(hops, False))
+        lengths = [-step.before if step.frames is None else step.frames for step in steps]
+        slots, failed, values = [stream._slot for stream in streams], [], dict[Stream, Any]()
+        self._advancing = streams
+        try:
+            for block in blocks:
+                failed += results.add(block, self._batcher.pack(block, rows, slots, False))
+            for stream, step, outputs, length in zip(streams, steps, results.values, lengths, strict=True):
+                values[stream] = framer.finish(step, outputs, last_only)
+                stream._held, stream._length = step.held.tobytes(), stream._length + length
+                if step.frames is None:
+                    self._clear(stream._slot)
+        except BaseException:
+            self._fail_call()
+            raise
+        if failed:
+            raise self._non_finite(values, failed, lengths)
+        self._advancing = []
+        return values
+
     def _run_stacked(
         self, streams: list[Stream], slots: list[int], call: StackedCall, on_device: bool
     ) -> None:
@@ -501,6 +534,7 @@ class Stream:
         self._length = length
         self._fault: str | None = None
         self._adapter: Adapter | None = None
+        self._held = b""  # see `Manifest.held`; its frames and arrays count as zeros while the length is 0
         self._closed = False
 
     @property
@@ -523,19 +557,39 @@ class Stream:
         """`Runtime.feed` for this stream alone: ids to logits, or a module's inputs to its outputs."""
         return self._runtime.feed({self: ids}, last_only=last_only, on_device=on_device)[self]
 
+    def flush(self) -> Any:
+        """End the sequence: return the outputs that were waiting for later input, and reset the stream.
+
+        They come as `feed` gave them, with no frames if the module has no delay. Raises what `feed` does.
+        """
+        runtime = self._runtime
+        with runtime._lock:
+            runtime._check_stream(self)
+            if (framer := runtime._framer) and not runtime.manifest.whole_calls:
+                return runtime._run_framed(framer, [self], [framer.flush(self._held, self._length)], False)[
+                    self
+                ]
+        self.reset()
+        return no_frames(runtime.manifest.public)
+
     def fork(self) -> Stream:
         """A new, independent stream with this one's state. Raises PoolFullError if there is no free slot."""
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            return runtime._occupy(lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter)
+            return runtime._occupy(
+                lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter, self._held
+            )
 
     def snapshot(self) -> bytes:
         """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
         runtime = self._runtime
         with runtime._lock:
             runtime._check_stream(self)
-            backend, draft = runtime._backend, snapshots.Draft(runtime.manifest.state_bytes, self._adapter)
+            backend, draft = (
+                runtime._backend,
+                snapshots.Draft(runtime.manifest.state_bytes, self._adapter, self._held),
+            )
             backend.transfers.read_into(backend.states, self._slot, draft.body())
             return draft.finish(runtime._bundle.current_manifest(), self._length)
 
@@ -546,7 +600,7 @@ class Stream:
             self._runtime._check_stream(self)
             backend = self._runtime._backend
             state = backend.transfers.read(backend.states, self._slot)
-            parked = Parked(state, self._length, self._adapter, self._runtime._resets)
+            parked = Parked(state, self._length, self._adapter, self._runtime._resets, self._held)
             self._release()
         return parked
 

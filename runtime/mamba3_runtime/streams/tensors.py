@@ -1,4 +1,4 @@
-"""What one call takes and gives, by the manifest. Arrays have no batch axis, and time comes first.
+"""What one call takes and gives, by the manifest. Arrays have no batch axis.
 
 Inputs are a dict by name, and so are the outputs. A lone input may be bare, and then so is a lone output.
 """
@@ -44,13 +44,17 @@ def check_named(
     for spec in specs:
         arrays[spec.name] = array = _check_array(spec, inputs[spec.name], queue, rows)
         if spec.per == "token":
-            times[spec.name] = time = array.shape[rows is not None]
+            times[spec.name] = time = array.shape[spec.time_axis - (rows is None)]
     if len(times) > 1 and len(set(times.values())) > 1:
         raise ValueError(f"the inputs must have one length in time, not {times}")
     check_total(time)
     if 0 < time < manifest.min_frames:
         raise ValueError(f"this module needs at least {manifest.min_frames} frames a call, not {time}")
-    if not time and (heads := [spec.name for spec in manifest.outputs if spec.per == "call"]):
+    if (
+        not time
+        and (manifest.whole_calls or not manifest.framing)
+        and (heads := [spec.name for spec in manifest.outputs if spec.per == "call"])
+    ):
         raise ValueError(f"output {heads[0]!r} comes once a call, so a call needs at least one frame")
     return arrays, time, is_bare
 
@@ -80,7 +84,9 @@ def _check_array(spec: TensorSpec, value: Any, queue: Queue | None, rows: int | 
 @functools.lru_cache(maxsize=1024)
 def _check_shape(spec: TensorSpec, shape: tuple[int, ...], rows: int | None) -> None:
     batched = (1, *shape) if rows is None else shape
-    if batched != spec.batched(1 if rows is None else rows, batched[1] if len(batched) > 1 else 0):
+    if batched != spec.batched(
+        1 if rows is None else rows, batched[spec.time_axis] if len(batched) > spec.time_axis else 0
+    ):
         wanted = [rows] * (rows is not None) + ["time" if size < 0 else size for size in spec.axes]
         raise ValueError(f"input {spec.name!r} must have shape {wanted}, not {list(shape)}")
 
@@ -101,9 +107,9 @@ def convert(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
 
 def cut(specs: Sequence[TensorSpec], inputs: Any, span: slice) -> Any:
     """Some frames of a call's inputs."""
-    if not isinstance(inputs, Mapping):
-        return inputs[span]
-    return {spec.name: inputs[spec.name][span if spec.per == "token" else ...] for spec in specs}
+    if isinstance(inputs, Mapping):
+        return {spec.name: cut([spec], inputs[spec.name], span) for spec in specs}
+    return inputs[(*[slice(None)] * (specs[0].time_axis - 1), span)] if specs[0].per == "token" else inputs
 
 
 def gather(specs: Sequence[TensorSpec], so_far: Any, piece: Any, span: slice, time: int) -> Any:
@@ -120,7 +126,10 @@ def gather(specs: Sequence[TensorSpec], so_far: Any, piece: Any, span: slice, ti
 
 
 def count_values(spec: TensorSpec, time: int, last_only: bool = False) -> int:
-    return math.prod(spec.batched(1, min(time, 1) if last_only and spec.per == "token" else time))
+    """The most that a call gives, with any frames that were held back."""
+    if last_only and spec.per == "token":
+        return math.prod(spec.shape) * min(time, 1)
+    return math.prod(spec.batched(1, time + spec.delay))
 
 
 def size_in_bytes(specs: Iterable[TensorSpec], time: int, last_only: bool = False) -> int:

@@ -63,7 +63,7 @@ def build(bundle, graph, folder, inputs_of=None):
 
 
 def nodes(bundle, folder):
-    for index, layer in enumerate(bundle.manifest.layers):
+    for index, layer in enumerate(layer for layer in bundle.manifest.layers if layer.shape):
         seen.clear()
         try:
             make_plan(trt, without_plugins(bundle, folder, keep=index), [])

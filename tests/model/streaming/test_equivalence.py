@@ -18,29 +18,28 @@ def around(part):
     return Chain(lambda m, x: m.mixer(over_time(m.part, x)[:, : x.shape[1]]), part=part)
 
 
-def test_a_causal_convolution_is_caught(tmp_path):
-    message = r"a convolution over time: conv1d in conv \(Conv1d\).*whole_sequence=True"
+def test_a_refused_module_leaves_no_bundle(tmp_path):
+    message = r"a norm over time: group_norm in part \(GroupNorm\).*whole_sequence=True"
     with pytest.raises(ExportError, match=message):
-        export(zoo.make("convolved"), tmp_path / "bundle", example_inputs=(X,))
+        export(around(nn.GroupNorm(2, 8)), tmp_path / "bundle", example_inputs=(X,))
     assert os.listdir(tmp_path) == []
 
 
 CAUSES = {
-    r"convolution over time: conv1d in part": lambda: around(nn.Conv1d(8, 8, 3, padding=2, groups=8)),
     r"norm over time: group_norm in part": lambda: around(nn.GroupNorm(2, 8)),
     r"flip over time.*starts_fresh = True on back": lambda: zoo.bidirectional(fresh=False),
     r"flip over time in the forward": lambda: Chain(lambda m, x: m.mixer(x).flip(1)),
-    r"pooling over time: mean": lambda: Chain(lambda m, x: m.mixer(x).mean(1)),
+    r"pooling over time that feeds earlier": lambda: Chain(lambda m, x: m.mixer(x - x.mean(1)[:, None])),
     r"indexing in the forward": lambda: Chain(lambda m, x: m.mixer(x)[:, 0]),
     r"recurrent layer.*gru in rnn": lambda: Chain(
-        lambda m, x: m.mixer(m.rnn(x)[0]), rnn=nn.GRU(8, 8, batch_first=True)
+        lambda m, x: m.mixer(m.rnn(x)[0]), rnn=nn.GRU(8, 4, batch_first=True, bidirectional=True)
     ),
     r"positions that start again": lambda: Chain(
-        lambda m, x: m.mixer(x + torch.arange(x.shape[1])[:, None].sin())
+        lambda m, x: m.mixer(x + torch.linspace(0, 1, x.shape[1])[:, None])
     ),
     # Neither an intended backward pass nor a large offset may hide another fault.
-    r"running total over time: cumsum": lambda: Chain(
-        lambda m, x: m.mixer(x.cumsum(1)) + m.back(x.flip(1)).flip(1), back=layer(fresh=True)
+    r"running total over time: cummax": lambda: Chain(
+        lambda m, x: m.mixer(x.cummax(1)[0]) + m.back(x.flip(1)).flip(1), back=layer(fresh=True)
     ),
     r"a roll over time": lambda: Chain(lambda m, x: 1e4 + m.mixer(x) + (x - x.roll(1, 1)).abs()),
     r"depends on the others in its batch": lambda: Chain(lambda m, x: m.mixer(x - x.mean(0))),
@@ -48,7 +47,7 @@ CAUSES = {
     r"'mixer' does not run along time.*starts_fresh": lambda: Chain(
         lambda m, x: m.mixer(x.transpose(0, 1)).transpose(0, 1)
     ),
-    r"'output' must be \(batch, time, ...\)": lambda: Chain(lambda m, x: m.mixer(x).transpose(1, 2)),
+    r"'output' must be \(batch, time, ...\)": lambda: Chain(lambda m, x: m.mixer(x).transpose(0, 1)),
     r"its own state, lengths": lambda: Chain(
         lambda m, x: m.mixer.stream(x, m.mixer.stream(x)[1], torch.tensor([1]))[0]
     ),
@@ -70,7 +69,9 @@ def test_the_cause_is_named(cause):
 
 
 def delayed(x, frames):
-    return nn.functional.pad(x, (0, 0, frames, 0))[:, : x.shape[1]]
+    """Spelt so that no state is carried for it."""
+    at = torch.arange(x.shape[1])
+    return (at[:, None] - frames == at).to(x.dtype) @ x
 
 
 @pytest.mark.parametrize(

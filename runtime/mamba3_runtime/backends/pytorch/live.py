@@ -35,7 +35,10 @@ def language_manifest(model: Mamba3LM, dtype: str) -> Manifest:
 def module_manifest(analysis: ModuleAnalysis) -> Manifest:
     mixers: dict[str, Any] = dict(analysis.module.named_modules())
     layers = tuple(LayerSpec(label, mixers[u.name].shape, u.rows) for label, u in analysis.stateful.items())
-    manifest = Manifest(MODULE, analysis.dtype, analysis.inputs, analysis.outputs, layers)
+    layers += (LayerSpec("", None, state=analysis.carried),) if analysis.carried else ()
+    manifest = Manifest(
+        MODULE, analysis.dtype, analysis.inputs, analysis.outputs, layers, framing=analysis.framing
+    )
     return dataclasses.replace(manifest, whole_calls=analysis.whole_calls, min_frames=analysis.min_frames)
 
 
@@ -70,6 +73,9 @@ class LiveModule(Bundle):
     def _current_layers(self) -> tuple[LayerSpec, ...]:
         layers = []
         for layer in self.manifest.layers:
+            if layer.shape is None:
+                layers.append(layer)
+                continue
             mixer: Any = self.module.get_submodule(re.sub(r"#\d+$", "", layer.name))
             if getattr(mixer, "state_spec", None) != layer.state_spec:
                 raise ValueError(f"layer {layer.name!r} now has a state of another size: make a new runtime")

@@ -37,7 +37,13 @@ _log = logging.getLogger("mamba3_runtime")
 
 
 def open_module(
-    module: Any, example_inputs: Any, slots: int, whole_sequence: bool, cuda_graphs: bool, fixed_shapes: bool
+    module: Any,
+    example_inputs: Any,
+    slots: int,
+    whole_sequence: bool,
+    cuda_graphs: bool,
+    fixed_shapes: bool,
+    time_axis: Any,
 ) -> tuple[LiveModule, TorchBackend]:
     if not isinstance(module, nn.Module):
         raise ValueError(f"from_module takes a torch module, not {type(module).__name__}: use Runtime.load")
@@ -48,7 +54,7 @@ def open_module(
     if isinstance(module, Mamba3LM) and example_inputs is None and not (whole_sequence or fixed_shapes):
         live = LiveModule(module, language_manifest(module, dtype), {})
         return live, _LiveLanguageBackend(live, str(device), slots, queue)
-    analysis = analyze(module, example_inputs, dtype, whole_sequence, fixed_shapes)
+    analysis = analyze(module, example_inputs, dtype, whole_sequence, fixed_shapes, time_axis)
     dtypes = {name: x.dtype for name, x in analysis.weights.items()}
     live = LiveModule(module, module_manifest(analysis), dtypes)
     return live, _ModuleBackend(live, analysis, str(device), slots, queue, cuda_graphs)
@@ -138,11 +144,14 @@ class _ModuleBackend(_LiveBackend):
         replays: bool,
     ) -> None:
         self._module, self._signature, self._uses = live.module, analysis.signature, analysis.uses
+        self._program, self._carried = analysis.program, [spec.name for spec in analysis.carried]
         self._replays = replays and gpu.device_of(torch.empty(0, device=device)) is not None
         super().__init__(live, device, slots, queue)
 
     def _load(self, live: Any) -> None:
         self._attach(live)
+        if self._program:
+            self._constants = {key: x.to(self._device) for key, x in self._program.constants.items()}
 
     @placed
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
@@ -231,12 +240,21 @@ class _ModuleBackend(_LiveBackend):
         with self._inference(), self._evaluating():
             flat = self._scan_parameters() if gather_early else {}
             advance = partial(advance_in_pool, self.pool, given["slots"], flattened=flat)
-            inputs = {
-                name: given[name].to(dtype, copy=keep_inputs)
-                for name, dtype in self._signature.dtypes.items()
-            }
             with carrying_state(self._module, self._uses, given["lengths"], stage.size.time, advance):
+                if self._program:
+                    return self._replay(given)
+                dtypes = self._signature.dtypes.items()
+                inputs = {name: given[name].to(dtype, copy=keep_inputs) for name, dtype in dtypes}
                 return self._signature.call(self._module, inputs)
+
+    def _replay(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Rows of length 0 share a spare slot, and write back what they read."""
+        pool, slots = self.pool.layers[-1] if self._carried else None, given["slots"].long()
+        state = dict(zip(self._carried, pool.gather(slots), strict=True)) if pool else {}
+        outputs, after = self._program(self._module, given, state, self._constants)
+        if pool:
+            pool.scatter(slots, [after[name] for name in self._carried])
+        return outputs
 
     def _scan_parameters(self) -> dict[nn.Module, Tensor]:
         """Each plain layer's flattened small parameters. In a graph, one launch for all saves one a layer."""

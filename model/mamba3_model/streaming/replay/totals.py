@@ -1,0 +1,107 @@
+"""Rules for calls that depend on all earlier frames: running totals, pooling over time, and positions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mamba3_model.streaming.replay.spellings import each
+from mamba3_model.streaming.replay.timeline import Layout, Piece, Size, Summary, Timed, Unsupported
+
+
+def _accumulate(piece: Piece, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Add `x`, (streams, ...), to a total, and return that before and after.
+
+    What each addition rounds away is kept beside the total, or it would drift over a long stream.
+    """
+    name, words = piece.read("total", (2, *x.shape[1:]))
+    total, lost = words.unbind(1)
+    step = x.float() + lost
+    after = total + step
+    piece.write(name, torch.stack([after, step - (after - total)], 1))
+    return total, after
+
+
+def _cumsum(piece: Piece, out: Layout, input: Timed, dim: int | None = None, **options: Any) -> Any:
+    if options.pop("axis", dim) % len(out.shape) != out.axis:
+        return NotImplemented
+    input = piece.delayed(input)
+    sums = out.collect(piece.clean(input), piece.streams).cumsum(out.back, **options)
+    before, _ = _accumulate(piece, sums[(..., slice(-1, None), *[slice(None)] * (-1 - out.back))])
+    return Timed(out.spread(sums + before.to(sums.dtype)), out, input.delay)
+
+
+def _count(piece: Piece, value: Timed) -> Tensor:
+    """How many frames of the sequence have come, by the end of this piece, as (streams, 1)."""
+    first, end = piece.first(value.span), piece.end(value.span)
+    taken = piece.hops * value.layout.frames - first
+    return (taken if end is None else torch.minimum(taken, end - first)).clamp(min=0)
+
+
+def _reduce(
+    kind: str, piece: Piece, out: Any, input: Timed, dim: Any = None, keepdim: bool = False, **options: Any
+) -> Any:
+    layout, dim, keepdim = input.layout, options.get("axis", dim), options.get("keepdims", keepdim)
+    if out is not None or not isinstance(dim, int | tuple | list):
+        return NotImplemented
+    input, axes = piece.delayed(input), sorted(axis % len(layout.shape) for axis in each(dim, 1))
+    if layout.batch is None or layout.batch in axes:
+        raise Unsupported("")
+    if kind in ("sum", "mean"):
+        sums = layout.collect(piece.clean(input).sum(axes, keepdim=True), piece.streams)
+        x = layout.spread(_accumulate(piece, sums)[1].to(sums.dtype))
+        if kind == "mean":
+            x = x / (
+                layout.along(_count(piece, input).clamp(min=1)) * math.prod(layout.shape[i] for i in axes)
+            )
+    else:
+        sign = 1 if kind.endswith("max") else -1
+        most = piece.clean(replace(input, x=sign * input.x.float()), -math.inf).amax(axes, keepdim=True)
+        name, before = piece.read("extreme", tuple(layout.collect(most, piece.streams).shape[1:]))
+        fresh = layout.along(piece.first(input.span) >= 0)
+        most = torch.maximum(most, layout.spread(before).masked_fill(fresh, -math.inf))
+        most = most.masked_fill(layout.along(_count(piece, input) == 0), 0)
+        piece.write(name, layout.collect(most, piece.streams))
+        x = (sign * most).to(input.x.dtype)
+    result = Summary(x if keepdim else x.squeeze(axes), frozenset([input.span]))
+    return [result, None] if kind in ("max", "min") else result  # the indices are not carried
+
+
+def last_frame(piece: Piece, value: Timed) -> Summary:
+    """The latest frame of the sequence, with a time axis of size 1."""
+    value = piece.delayed(value)
+    layout, spans, end = value.layout, frozenset([value.span]), piece.end(value.span)
+    if layout.batch is None:
+        raise Unsupported("")
+    if end is None:
+        return Summary(value.x[(*[slice(None)] * layout.axis, slice(-1, None))], spans)
+    at = piece.positions(layout.frames)
+    others = layout.along(at != torch.minimum(end - 1, at[-1:]))
+    name, before = piece.read("last", layout.shape)
+    x = piece.clean(value).float().masked_fill(others, 0).sum(layout.axis, keepdim=True)
+    x = torch.where(layout.along(end > 0), x, layout.spread(before))
+    piece.write(name, layout.collect(x, piece.streams))
+    return Summary(x.to(value.x.dtype), spans)
+
+
+def arange(piece: Piece, out: Layout, *args: Any, dtype: Any = None, **options: Any) -> Timed:
+    start = args[0] if len(args) > 1 else options.get("start", 0)
+    step = args[2] if len(args) > 2 else options.get("step", 1)
+    if isinstance(start, Size) or isinstance(step, Size) or out.batch is not None:
+        raise Unsupported("positions that depend on the length")
+    delay = piece.least_delay(out)
+    at = piece.clock * out.frames + torch.arange(-delay, piece.hops * out.frames - delay, device=piece.device)
+    x = out.spread(at.clamp(min=0)) * step + start
+    return Timed(x.to(dtype) if dtype else x, out, delay)
+
+
+RULES: dict[str, Callable[..., Any]] = {
+    "cumsum": _cumsum,
+    **{kind: partial(_reduce, kind) for kind in ("sum", "mean", "amax", "amin", "max", "min")},
+}
