@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from mamba3_plugins.cuda import cache
-from mamba3_plugins.cuda.launch import Device, Kernel, Plan, Target
+from mamba3_plugins.cuda.launch import Device, Kernel, Plan, Target, ceil_div
 from mamba3_plugins.scan import backward, forward
 from mamba3_plugins.scan.routes import Route
 from mamba3_plugins.scan.shape import STATE_PARTS, LayerShape, Mamba2Shape
@@ -42,10 +42,12 @@ def _compare(device: Device, route: Route, training: bool) -> str:
     shape, dtype, general = route.shape, route.dtype, Route("general", route.shape, route.dtype)
     device.load(*_kernels(general, training), *_kernels(route, training))
     time = 2 * forward.MIN_SEGMENT_CHUNKS * route.tiling.chunk_tokens + 3
-    arrays = _inputs(shape, time, training)
+    # The gradient of a tiny layer's state has so few elements that two rows would not average its rounding.
+    rows = 2 * min(8, ceil_div(32, shape.heads * min(shape.head_dim, shape.state_size)))
+    arrays = _inputs(shape, rows, time, training)
     dtypes = {name: dtype if name.endswith(("proj", "out")) else "f32" for name in arrays}
     inputs = {name: _encode(array, dtypes[name]) for name, array in arrays.items()}
-    inputs["lengths"] = np.array([time, 21], np.int32).tobytes()
+    inputs["lengths"] = np.array([time, 21] * (rows // 2), np.int32).tobytes()
     outputs = (
         ["d_proj", "d_params", *(f"d_first_{part}" for part in STATE_PARTS)]
         if training
@@ -54,14 +56,15 @@ def _compare(device: Device, route: Route, training: bool) -> str:
 
     def results(plan: Plan) -> dict[str, np.ndarray]:
         values = {
-            name: _decode(data, dtypes[name]) for name, data in _run(device, plan, inputs, outputs).items()
+            name: _decode(data, dtypes[name])
+            for name, data in _run(device, plan, rows, inputs, outputs).items()
         }
         return {name: np.exp(1j * value) if name == "angle" else value for name, value in values.items()}
 
     planner = backward.plan if training else forward.plan
-    wanted = results(planner(general, device.target, 2, time))
-    for multiprocessors in (1, 8 * shape.heads):  # whole rows, and then segments
-        plan = planner(route, Target(device.target.arch, multiprocessors), 2, time)
+    wanted = results(planner(general, device.target, rows, time))
+    for multiprocessors in (1, 4 * rows * shape.heads):  # whole rows, and then segments
+        plan = planner(route, Target(device.target.arch, multiprocessors), rows, time)
         for name, got in results(plan).items():
             error = float(np.linalg.norm(got - wanted[name]) / (np.linalg.norm(wanted[name]) + 1e-30))
             if math.isnan(error) or error > BOUNDS[route.tiling.parts]:
@@ -69,15 +72,15 @@ def _compare(device: Device, route: Route, training: bool) -> str:
     return ""
 
 
-def _inputs(shape: LayerShape, time: int, training: bool) -> dict[str, np.ndarray]:
-    """Every tensor of a call on two rows, by field of Args."""
+def _inputs(shape: LayerShape, rows: int, time: int, training: bool) -> dict[str, np.ndarray]:
+    """Every tensor of a call, by field of Args."""
     random = np.random.default_rng(0)
     params = {name: random.normal(0.5, 0.5, size) for name, size in shape.parameters.items()}
     params["dt_bias"] -= 4  # a long memory, so that the carried state counts
     arrays = {
-        "proj": random.normal(size=(2, time, shape.width)),
+        "proj": random.normal(size=(rows, time, shape.width)),
         "params": np.concatenate([value.ravel() for value in params.values()]),
-        **{part: random.normal(size=(2, *size)) for part, size in shape.state.items()},
+        **{part: random.normal(size=(rows, *size)) for part, size in shape.state.items()},
     }
     if isinstance(shape, Mamba2Shape):  # which takes dt as it is, so it must not be negative
         dt = arrays["proj"][..., sum(shape.splits[:4]) :]
@@ -86,17 +89,19 @@ def _inputs(shape: LayerShape, time: int, training: bool) -> dict[str, np.ndarra
         arrays |= {
             "first_k": arrays["k"],
             "first_v": arrays["v"],
-            "d_out": random.normal(size=(2, time, shape.inner)),
+            "d_out": random.normal(size=(rows, time, shape.inner)),
         }
         arrays |= {f"d_last_{part}": random.normal(size=arrays[part].shape) for part in STATE_PARTS}
         arrays |= {f"d_first_{part}": arrays[part] * np.nan for part in STATE_PARTS}
         arrays |= {"d_proj": arrays["proj"] * 0, "d_params": arrays["params"] * np.nan}
     else:
-        arrays["out"] = np.full((2, time, shape.inner), np.nan)
+        arrays["out"] = np.full((rows, time, shape.inner), np.nan)
     return arrays
 
 
-def _run(device: Device, plan: Plan, inputs: Mapping[str, bytes], outputs: Iterable[str]) -> dict[str, bytes]:
+def _run(
+    device: Device, plan: Plan, rows: int, inputs: Mapping[str, bytes], outputs: Iterable[str]
+) -> dict[str, bytes]:
     with contextlib.ExitStack() as stack:
 
         def allocate(size: int) -> int:
@@ -106,7 +111,7 @@ def _run(device: Device, plan: Plan, inputs: Mapping[str, bytes], outputs: Itera
         addresses = {name: allocate(len(data)) for name, data in inputs.items()}
         for name, data in inputs.items():
             device.write(addresses[name], data)
-        plan.run(device, 0, allocate(plan.workspace_bytes), capacity=2, **addresses)
+        plan.run(device, 0, allocate(plan.workspace_bytes), capacity=rows, **addresses)
         return {name: device.read(addresses[name], len(inputs[name])) for name in outputs}
 
 

@@ -73,6 +73,10 @@ def test_sound_routes_pass_the_first_use_check_once(bench, empty_cache, monkeypa
     assert qualify.fault(bench.device, Route(route, SISO, dtype), training) == ""
 
 
+def test_a_tiny_layer_is_checked_on_enough_rows_to_pass(empty_cache):
+    assert qualify.fault(Twin(80), Route("mma", LayerShape(1, 4, 4, 1, out_norm=True), "bf16"), True) == ""
+
+
 def test_a_route_that_computes_wrongly_is_passed_over(empty_cache):
     class Faulty(Twin):
         def launch(self, launch, args, stream):

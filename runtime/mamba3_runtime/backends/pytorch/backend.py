@@ -105,7 +105,7 @@ class TorchBackend(Backend):
     def _inference(self) -> Iterator[None]:
         """Suspends the modes that the caller's own torch code has switched on, autocast and TF32 included."""
         matmul = torch.backends.cuda.matmul
-        tf32 = self._on_gpu and self.manifest.dtype == "f32" and matmul.fp32_precision == "tf32"
+        tf32 = self._on_gpu and matmul.fp32_precision == "tf32"
         device = torch.cuda.device(self._device) if self._on_gpu else nullcontext()
         with (
             device,
