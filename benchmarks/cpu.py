@@ -102,10 +102,12 @@ def race(contenders: dict[str, Work], seconds: float, **self_timed: Callable[[],
 def turn(work: Work) -> float:
     """The first call only wakes the threads and warms the caches, unless it is too long for that to count."""
     time.sleep(PAUSE_SECONDS)
-    marks = [time.perf_counter()]
+    # One thread's processor time leaves out the time that other programs take.
+    clock = time.thread_time if os.environ.get("OMP_NUM_THREADS") == "1" else time.perf_counter
+    marks = [clock()]
     while marks[-1] - marks[0] < (TURN_SECONDS if len(marks) > 2 else LONG_CALL_SECONDS):
         work()
-        marks.append(time.perf_counter())
+        marks.append(clock())
     times = np.diff(marks)
     return 1e3 * float(np.median(times[1:] if len(times) > 1 else times))
 
@@ -276,6 +278,7 @@ def main() -> None:
     parser.add_argument("--bundles", type=Path, help="keep the bundles in this folder, and reuse those in it")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     args = parser.parse_args()
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     wanted = dict.fromkeys(THREAD_VARIABLES, str(args.threads))
     if not wanted.items() <= os.environ.items():  # the libraries have read them already, so start again
         os.execve(sys.executable, sys.orig_argv, os.environ | wanted)

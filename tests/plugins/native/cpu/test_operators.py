@@ -121,7 +121,7 @@ def test_a_nan_in_any_input_reaches_its_own_row_and_no_other(length):
         assert np.isnan(call.run()).any((1, 2)).tolist() == [False, True, False], column
 
 
-@pytest.mark.parametrize("time", [7, 1000])
+@pytest.mark.parametrize("time", [pytest.param(7, marks=pytest.mark.large), 1000])
 def test_a_million_tokens_do_not_drift(time):
     """A saturated angle input and a decay of 0.999, against the closed form, in steps and in chunks."""
     shape = LayerShape(1, 1, 2, 1)
