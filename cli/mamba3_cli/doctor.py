@@ -53,8 +53,8 @@ def _cpu_kernels() -> list[str]:
     except (RuntimeError, OSError) as error:
         return [
             f"no: {error}",
-            "Standard operators run instead. A small model's step then takes about 3 times as long, and a",
-            "large 16-bit model decodes at half the speed, in 4 times the memory.",
+            "Standard operators run instead. A small model's step then takes 3 to 8 times as long, and a",
+            "large 16-bit model decodes about 1.7 times more slowly, in over 3 times the memory.",
         ]
 
 
