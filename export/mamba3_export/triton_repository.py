@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,12 @@ def export_triton(
         raise FileExistsError(f"{target} holds something else: give another --name or repository")
 
     manifest, sequences = source.manifest, int(max_sequences)
+    if manifest.framing and backend != "python":
+        warnings.warn(
+            "clients of this model must send the graph's own tensors, and do the manifest's `framing` "
+            "themselves; with --backend python they send the module's",
+            stacklevel=2,
+        )
     batch = min(int(max_batch), sequences) if backend == "tensorrt" else sequences
     config = (
         _runtime_config(manifest, batch) if backend == "python" else _graph_config(manifest, batch, sequences)

@@ -19,6 +19,7 @@ import triton_python_backend_utils as triton
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.errors import NonFiniteError, StreamError
+from mamba3_runtime.streams.framing import join
 from mamba3_runtime.streams.runtime import Runtime, Stream
 
 
@@ -40,18 +41,23 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         results: dict[Stream, Any] = {}
         batches: dict[bool, dict[Stream, Any]] = {False: {}, True: {}}  # by `last_only`
+        ending = []
         for slot, request in enumerate(requests):
             if _array(request, "READY").item():  # the others stand in for idle slots
                 stream = self._streams[slot]
                 try:
                     self._claim(slot, request)
                     batches[_last_only(request)][stream] = self._inputs(request)
+                    if request.flags() & triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
+                        ending.append(stream)
                 except (ValueError, StreamError) as error:
                     results[stream] = error
         streams = self._streams[: len(requests)]
         try:
             for last_only, batch in batches.items():
                 results |= self._feed(batch, last_only) if batch else {}
+            for stream in ending:
+                results[stream] = self._flush(stream, results[stream], stream in batches[True])
             return [self._response(results.get(stream, {})) for stream in streams]
         except Exception:  # every request will fail, though some sequences may have advanced
             for slot, stream in enumerate(streams):
@@ -86,6 +92,16 @@ class TritonPythonModel:
         # A refused call changes no stream, so only the request that is at fault need fail.
         return {x: self._feed({x: inputs}, last_only)[x] for x, inputs in batch.items()}
 
+    def _flush(self, stream: Stream, result: Any, last_only: bool) -> Any:
+        """A sequence's last result, with the outputs that were waiting for later input."""
+        manifest = self._runtime.manifest
+        if isinstance(result, Exception) or not manifest.framing or manifest.whole_calls:
+            return result
+        try:
+            return join(self._runtime.outputs, [result, stream.flush()], last_only)
+        except (ValueError, StreamError) as error:
+            return error
+
     def _response(self, result: Any) -> Any:
         if isinstance(result, Exception):
             return triton.InferenceResponse(
@@ -96,7 +112,8 @@ class TritonPythonModel:
 
 
 def _tensor(name: str, array: np.ndarray) -> Any:
-    """Triton's DLPack refuses an empty array."""
+    """Triton's DLPack refuses an array that is strided or empty."""
+    array = np.ascontiguousarray(array)
     return triton.Tensor.from_dlpack(name, array) if array.size else triton.Tensor(name, array)
 
 

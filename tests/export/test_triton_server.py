@@ -18,8 +18,9 @@ import numpy as np
 import pytest
 
 from mamba3_export import export_triton
-from tests.modules import zoo
+from tests.modules import causal, zoo
 from tests.runtime.serving import TEXT_BUNDLE, assert_continues, until
+from tests.support import error
 
 TRITON = Path(sys.prefix, "triton/pytriton/tritonserver")
 pytestmark = pytest.mark.skipif(not TRITON.is_dir(), reason="needs the Triton server that .ci/run installs")
@@ -42,6 +43,7 @@ def connect(tmp_path_factory):
     write(TEXT_BUNDLE, name="text", max_sequences=SLOTS)
     write(TEXT_BUNDLE, name="brief", max_sequences=1, idle_seconds=0.05)
     write(zoo.bundle("policy"), name="policy", max_sequences=2)
+    write(causal.bundle("denoiser"), name="denoiser", max_sequences=2)
     stub = TRITON / f"python_backend_stubs/3.{sys.version_info.minor}/triton_python_backend_stub"
     backend = shutil.copytree(TRITON / "backends", root / "backends", copy_function=os.symlink) / "python"
     (backend / stub.name).symlink_to(stub)
@@ -167,3 +169,18 @@ def test_a_module_with_several_inputs_and_outputs(connect, protocol):
         )
     got = {name: result.as_numpy(name)[0] for name in wanted}
     zoo.assert_same(got | {"value": got["value"].squeeze(0)}, wanted)  # Triton gives a scalar an axis
+
+
+def test_a_module_with_a_delay_gives_its_last_frames_at_the_end(connect, tmp_path):
+    module = causal.make("denoiser")
+    x = module.example(1, 101)[0].numpy()
+    with connect(grpc) as client:
+        results = [
+            infer(client, "denoiser", 1, {"x": piece}, start=index == 0, end=index == 2)
+            for index, piece in enumerate(np.split(x, [3, 50], module.time_axis - 1))
+        ]
+    for name, want in causal.offline(module, x).items():
+        got = np.concatenate([result.as_numpy(name) for result in results], module.time_axis)
+        assert error(got[0], want) < 1e-4
+    with pytest.warns(UserWarning, match="framing.*--backend python"):
+        export_triton(causal.bundle("denoiser"), tmp_path)

@@ -19,7 +19,7 @@ from tests import standin
 from tests.bundles import golden_bundle
 from tests.export.tensorrt.test_build import RELEASED
 from tests.export.test_triton_repository import parse, schema
-from tests.modules import zoo
+from tests.modules import causal, zoo
 from tests.plugins.native.host import Host, tensors_of
 
 SMALL = {"max_batch": 2, "prefill_batch": 1, "prefill_tokens": 20}
@@ -143,3 +143,10 @@ def test_limits_that_the_check_would_not_fit_are_refused_before_the_build(bundle
     write_manifest(bundle, dataclasses.replace(read_manifest(bundle), whole_calls=True))
     with pytest.raises(ValueError, match="prefill_tokens must be at least 75"):
         build(bundle, **SMALL, progress=lambda *_: pytest.fail("the build has started"))
+
+
+@pytest.mark.large
+def test_convolution_and_recurrent_state_go_in_and_out_beside_the_plugins(bundle, tmp_path):
+    build(causal.bundle("denoiser"), output=tmp_path / "engine", state_io=True, **SMALL)
+    standard = onnx.load(causal.bundle("denoiser") / "model.onnx", load_external_data=False)
+    assert signature(opened(tmp_path / "engine")[0]) == signature(standard.graph)
