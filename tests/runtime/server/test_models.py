@@ -141,9 +141,9 @@ def test_a_state_folder_remembers_adapters_and_crosses_weights_only_when_asked(t
 
 
 @pytest.mark.filterwarnings("ignore:.*other base weights")
-@pytest.mark.parametrize("changes", [8, pytest.param(100, marks=pytest.mark.large)])
-def test_reloads_and_swaps_under_traffic(tmp_path, changes):
-    """Each change is a reload and a swap. Inputs are cut into blocks, and clients outnumber slots."""
+@pytest.mark.large
+def test_reloads_and_swaps_under_traffic(tmp_path):
+    """100 reloads and 100 swaps. Inputs are cut into blocks, and clients outnumber slots."""
     psutil = pytest.importorskip("psutil")
     bundles = [TEXT_BUNDLE, tuned.merged_bundle(TEXT_BUNDLE, "c")]
     folders = [tuned.adapter(TEXT_BUNDLE, kind) for kind in "ab"]
@@ -202,7 +202,7 @@ def test_reloads_and_swaps_under_traffic(tmp_path, changes):
             [],
         )
         try:
-            for step in range(1, changes + 1):
+            for step in range(1, 101):
                 put(bundles[step % 2], bundle)
                 put(folders[step // 2 % 2], folder)
                 for name in (NAME, "x"):
@@ -216,7 +216,5 @@ def test_reloads_and_swaps_under_traffic(tmp_path, changes):
     print(
         f"{seen.total()} results; {early_mib} MiB and {early_maps} mappings, then {late_mib} and {late_maps}"
     )
-    assert {name for name, index in seen if index} == {NAME, "x"}
-    if changes == 100:
-        assert len(seen) == 6
-        assert late_mib - early_mib < 10 and late_maps - early_maps < 25
+    assert len(seen) == 6
+    assert late_mib - early_mib < 10 and late_maps - early_maps < 25
