@@ -150,6 +150,13 @@ def _in_place(m, x):
     return m.mix(h)
 
 
+def _joined(m, x):
+    change = x - torch.cat([torch.zeros_like(x[..., :1]), x[..., :-1]], 2)
+    ends = change[..., :1].repeat(1, 1, 2), change[..., -1:].expand(-1, -1, 2)
+    h = m.mix(F.avg_pool1d(torch.cat([ends[0], change, ends[1]], 2), 5, 1))
+    return h, h.sum(2) / h.shape[2]
+
+
 def _after(*parts, shape=(8, -1)):
     return lambda: Net(
         lambda m, x: m.mix(m.parts(x)), shape, parts=nn.Sequential(*(part() for part in parts))
@@ -207,6 +214,7 @@ SPELLINGS = {
     ),
     "cumulative_norm": lambda: Net(_cumulative_norm),
     "heads": lambda: Net(_heads, conv=nn.Conv1d(8, 8, 5, 2, 2), lstm=nn.LSTM(8, 4, 2, batch_first=True)),
+    "joined": lambda: Net(_joined),
     "in_place": lambda: Net(_in_place, conv=nn.Conv1d(8, 8, 3)),
     "elman": lambda: Net(
         lambda m, x: m.mixer(m.rnn(x)[0]), (-1, 8), rnn=nn.RNN(8, 8, bias=False, batch_first=True)

@@ -242,7 +242,7 @@ REFUSED = {
     r"attention over time: softmax": lambda m, h: h.softmax(2),
     r"bidirectional.*gru in both": lambda m, h: m.both(h.permute(2, 0, 1))[0].permute(1, 2, 0),
     r"depends on the end of the sequence: pad": lambda m, h: F.pad(h, (1, 0), "circular"),
-    r"indexing in the forward": lambda m, h: h - h[..., :1],
+    r"indexing of the first frame": lambda m, h: h - h[..., :1],
     r"argument of mul.*depends on the batch size or length": lambda m, h: h * (2 if h.shape[2] > 500 else 1),
     r"a table of positions.*embedding": lambda m, h: h + m.table(torch.arange(h.shape[2])).T,
     r"Python reads the value of a tensor": lambda m, h: h if h.sum() < 1e9 else -h,

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from mamba3_model.streaming.replay import recurrent, totals, windows
 from mamba3_model.streaming.replay.recording import LAYER, Call, Part, Ref, leaves, map_leaves, tensors_of
 from mamba3_model.streaming.replay.survey import Survey
-from mamba3_model.streaming.replay.timeline import Layout, Piece, Size, Summary, Timed, Unsupported
+from mamba3_model.streaming.replay.timeline import Layout, Opening, Piece, Size, Summary, Timed, Unsupported
 from mamba3_model.streaming.signature import Tensors
 from mamba3_plugins.tensors import PADDING
 
@@ -115,6 +115,8 @@ class Program:
         first = args[0] if args else kwargs.get("input")
         if call.name == "arange" and outs[0]:
             return totals.arange(piece, outs[0], *args, **kwargs)
+        if call.name in ("div", "truediv") and [*map(type, args)] == [Summary, Size] and not kwargs:
+            return totals.divide_by_length(piece, *args)
         rule = _RULES.get(call.name) if any(isinstance(x, Timed) for x in leaves(first)) else None
         if rule and (result := rule(piece, outs[0], *args, **kwargs)) is not NotImplemented:
             return result
@@ -140,6 +142,9 @@ def _frame_by_frame(piece: Piece, call: Call, outs: list[Layout | None], argumen
     timed = [x for x in found if isinstance(x, Timed)]
     spans = frozenset(span for x in found if isinstance(x, Summary) for span in x.spans)
     out = next(filter(None, outs), None)
+    opens = any(isinstance(x, Opening) for x in found)
+    if opens and (out or call.name not in ("repeat", "expand")):
+        raise Unsupported("indexing of the first frame, other than to pad with it")
     if spans and (timed or out):
         raise Unsupported(FEEDS_BACK)
     if timed and not all(outs):
@@ -186,8 +191,9 @@ def _frame_by_frame(piece: Piece, call: Call, outs: list[Layout | None], argumen
     result = call.function(*args, **kwargs)
     results = [args[0]] if call.in_place else tensors_of(result)
     padding = timed[0].padding if moves else None
+    summary = Opening if opens else Summary
     return [
-        Timed(x, layout, int(lag * layout.frames), padding) if layout else Summary(x, spans) if spans else x
+        Timed(x, layout, int(lag * layout.frames), padding) if layout else summary(x, spans) if spans else x
         for x, layout in zip(results, outs, strict=True)
     ]
 

@@ -164,6 +164,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "view_as": lambda x, other: x.reshape(other.shape),
     "reshape_as": lambda x, other: x.reshape(other.shape),
     "expand_as": lambda x, other: x.expand(other.shape),
+    "zeros_like": lambda input, dtype=None, **_: torch.zeros(input.shape, dtype=dtype or input.dtype),
     "select": lambda input, dim, index: _index(input, dim, index),
     "narrow": lambda input, dim, start, length: _index(input, dim, slice(start, start + length or None)),
     "constant_pad_nd": lambda input, pad, value=0: F.pad(input, pad, value=value),

@@ -142,6 +142,10 @@ class Summary:
     spans: frozenset[Span]
 
 
+class Opening(Summary):
+    """Stands for a sequence's first frame, which a stream has only as a pattern for padding."""
+
+
 class Piece:
     """One call of a replay. It makes the state and constants that it lacks, which is how they are found.
 

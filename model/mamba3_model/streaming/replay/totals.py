@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from mamba3_model.streaming.replay.spellings import each
-from mamba3_model.streaming.replay.timeline import Layout, Piece, Size, Summary, Timed, Unsupported
+from mamba3_model.streaming.replay.timeline import Layout, Piece, Size, Span, Summary, Timed, Unsupported
 
 
 def _accumulate(piece: Piece, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,10 +37,10 @@ def _cumsum(piece: Piece, out: Layout, input: Timed, dim: int | None = None, **o
     return Timed(out.spread(sums + before.to(sums.dtype)), out, input.delay)
 
 
-def _count(piece: Piece, value: Timed) -> Tensor:
+def _count(piece: Piece, span: Span) -> Tensor:
     """How many frames of the sequence have come, by the end of this piece, as (streams, 1)."""
-    first, end = piece.first(value.span), piece.end(value.span)
-    taken = piece.hops * value.layout.frames - first
+    first, end = piece.first(span), piece.end(span)
+    taken = piece.hops * span.layout.frames - first
     return (taken if end is None else torch.minimum(taken, end - first)).clamp(min=0)
 
 
@@ -58,7 +58,8 @@ def _reduce(
         x = layout.spread(_accumulate(piece, sums)[1].to(sums.dtype))
         if kind == "mean":
             x = x / (
-                layout.along(_count(piece, input).clamp(min=1)) * math.prod(layout.shape[i] for i in axes)
+                layout.along(_count(piece, input.span).clamp(min=1))
+                * math.prod(layout.shape[i] for i in axes)
             )
     else:
         sign = 1 if kind.endswith("max") else -1
@@ -66,11 +67,20 @@ def _reduce(
         name, before = piece.read("extreme", tuple(layout.collect(most, piece.streams).shape[1:]))
         fresh = layout.along(piece.first(input.span) >= 0)
         most = torch.maximum(most, layout.spread(before).masked_fill(fresh, -math.inf))
-        most = most.masked_fill(layout.along(_count(piece, input) == 0), 0)
+        most = most.masked_fill(layout.along(_count(piece, input.span) == 0), 0)
         piece.write(name, layout.collect(most, piece.streams))
         x = (sign * most).to(input.x.dtype)
     result = Summary(x if keepdim else x.squeeze(axes), frozenset([input.span]))
     return [result, None] if kind in ("max", "min") else result  # the indices are not carried
+
+
+def divide_by_length(piece: Piece, total: Summary, length: Size) -> Summary:
+    """A mean that is spelt as a sum and a division."""
+    spans = [span for span in total.spans if span.layout.length(piece.recorded_time) == length.recorded]
+    if not spans:
+        raise Unsupported("a division by the length of another value")
+    count = _count(piece, spans[0]).clamp(min=1)[(slice(None), 0, *[None] * (total.x.ndim - 1))]
+    return replace(total, x=total.x / count)
 
 
 def last_frame(piece: Piece, value: Timed) -> Summary:

@@ -17,7 +17,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from mamba3_model.streaming.replay.spellings import each
-from mamba3_model.streaming.replay.timeline import Layout, Padding, Piece, Size, Timed, Unsupported
+from mamba3_model.streaming.replay.timeline import (
+    Layout,
+    Opening,
+    Padding,
+    Piece,
+    Size,
+    Summary,
+    Timed,
+    Unsupported,
+)
 from mamba3_model.streaming.replay.totals import last_frame
 
 
@@ -53,14 +62,15 @@ def _pad(piece: Piece, out: Layout, input: Timed, pad: Any, mode: str = "constan
 
 
 def _cat(piece: Piece, out: Layout, tensors: Any, dim: int = 0, *, axis: int | None = None) -> Any:
-    """Along time, only as padding. That it is zeros is assumed here, and shown by the check."""
+    """Along time, only as padding. That it is zeros, or copies of an end, is for the check to show."""
     if (dim if axis is None else axis) % len(out.shape) != out.axis or len(tensors) == 1:
         return NotImplemented
-    (at, value), *others = [(at, x) for at, x in enumerate(tensors) if not isinstance(x, Tensor)]
-    if others or not isinstance(value, Timed):
+    (at, value), *others = [(at, x) for at, x in enumerate(tensors) if isinstance(x, Timed)]
+    if others:
         raise Unsupported("sequences joined along time")
-    left = sum(x.shape[out.axis] for x in tensors[:at])
-    return replace(_with_padding(piece, value, left, 0), layout=out)
+    left = sum(getattr(x, "x", x).shape[out.axis] for x in tensors[:at])
+    mode = "replicate" if any(isinstance(x, Summary) for x in tensors) else "constant"
+    return replace(_with_padding(piece, value, left, 0, mode), layout=out)
 
 
 def time_index(index: Any, axis: int, rank: int) -> tuple[list[Any], int]:
@@ -79,6 +89,9 @@ def _getitem(piece: Piece, out: Layout | None, input: Any, index: Any) -> Any:
     item, items[at] = items[at], slice(None)
     if isinstance(item, slice) and item == slice(None):
         return NotImplemented
+    if out is None and item in (slice(1), slice(0, 1)):
+        items[at] = item
+        return Opening(input.x[tuple(items)], frozenset([input.span]))
     if out is None:
         start = item.start if isinstance(item, slice) and item.stop is None else item
         if _recorded(start) not in (
