@@ -42,6 +42,7 @@ def _session(node, types):
     inputs = [
         make.make_tensor_value_info(name, kind, None) for name, kind in zip(reads(node), types, strict=True)
     ]
+    node.output[:] = [name or f"unused{index}" for index, name in enumerate(node.output)]
     graph = make.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
     model = make.make_model(graph, opset_imports=[make.make_opsetid("", 18)], ir_version=10)
     return onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
