@@ -66,6 +66,21 @@ class Forecast(nn.Module):
         return self.head(y).transpose(1, 2) * spread + mean
 
 
+class Enhancer(nn.Module):
+    """A mask on a spectrogram that is normalised over the whole clip."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("window", torch.hann_window(32), persistent=False)
+        self.front, self.norm, self.mixer = nn.Conv1d(17, 8, 3, padding=1), nn.InstanceNorm1d(8), layer()
+        self.mask = nn.Linear(8, 17)
+
+    def forward(self, waveform):
+        spectrum = torch.stft(waveform, 32, 8, window=self.window, return_complex=True)
+        mask = self.mask(self.mixer(self.norm(self.front(spectrum.abs().log1p())).mT)).sigmoid().mT
+        return torch.istft(spectrum * mask, 32, 8, window=self.window, length=waveform.shape[-1])
+
+
 class Table(nn.Module):
     """Columns of ids, each with a range of its own, as the steps of a sequence."""
 
@@ -140,6 +155,8 @@ CASES = {
     "vision": Case(Vision, {"image": (3, 12, 14)}, FIXED),
     "vibration": Case(Vibration, {"signal": (1, 320)}, FIXED),
     "forecast": Case(Forecast, {"history": (24, 3), "marks": (2,)}, FIXED),
+    "clip": Case(Enhancer, {"waveform": (203,)}, FIXED),
+    "speech": Case(Enhancer, {"waveform": (203,)}, {"whole_sequence": True}),
     "table": Case(Table, {"marks": (2,)}, FIXED),
     "control": Case(Control, {"observation": (9, 5)}, {}, 3e-2),
     "autocast": Case(Autocast, {"observation": (9, 5)}, {}, 3e-2),

@@ -11,6 +11,7 @@ import onnx
 
 from mamba3_export import ExportError
 from mamba3_export.checks.measures import MAX_BOUND, OUTPUT_BOUND, error
+from mamba3_plugins.tensors import PADDING
 from mamba3_runtime.backends.ort import open_session
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import EXPECTED, GRAPH, LANGUAGE_MODEL, WEIGHTS, Manifest
@@ -25,6 +26,8 @@ def check_file(bundle: Bundle, path: Path, batch: int | None, frames: int | None
     dtype = "f16" if manifest.dtype == "f16" else "f32"
     bound = min(2 * (OUTPUT_BOUND | notes.get("bounds", {}))[dtype], MAX_BOUND[dtype])  # each may be off
     calls, weights = list(make_calls(manifest, expected, batch, frames)), bundle.map(WEIGHTS)
+    if PADDING in expected:  # the streams end in the last call
+        calls[-1][PADDING][:, -1] = 1
     graph = bundle.read(GRAPH)
     try:
         wanted = _run(open_session(graph, _CPU, weights, prepare=False), manifest, calls)

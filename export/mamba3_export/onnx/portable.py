@@ -72,7 +72,7 @@ def export_onnx(
 
 
 def _check_sizes(manifest: Manifest, batch: int | None, frames: int | None) -> int | None:
-    """The length to fix, which a bundle of fixed shapes has already."""
+    """The size to fix the graph's time axis at. A bundle of fixed shapes has one already."""
     for name, size in (("batch", batch), ("frames", frames)):
         if size is not None and (not is_whole(size) or size < 1):
             raise ValueError(f"{name} must be a whole number, at least 1, not {size!r}")
@@ -82,9 +82,15 @@ def _check_sizes(manifest: Manifest, batch: int | None, frames: int | None) -> i
         return manifest.min_frames
     if (frames or manifest.min_frames) < manifest.min_frames:
         raise ValueError(f"input {manifest.timed_input!r} needs at least {manifest.min_frames} frames")
+    hop = manifest.framing.hop if manifest.framing else 1
+    if frames and frames % hop:
+        raise ValueError(
+            f"this model takes input {manifest.timed_input!r} in hops of {hop} frames, so frames must be a "
+            f"multiple of {hop}, not {frames}"
+        )
     if (batch or 1) * (frames or 1) > MAX_FRAMES:
         raise ValueError(f"batch times frames must be at most {MAX_FRAMES}")
-    return frames
+    return frames and frames // hop
 
 
 def _with_weights(bundle: Bundle, name: str) -> ir.Model:

@@ -22,7 +22,8 @@ from mamba3_model.streaming.signature import Tensors
 # The functions through which Python's own `if`, `int`, `range`, `min` and the like evaluate a symbolic size.
 _CONVERSIONS = {"__bool__", "__int__", "__index__", "__float__", "__hash__", "_tensor_min_max"}
 _LONGEST_TRIAL = 4096  # frames
-_RELAYS = f"{__package__}.", "mamba3_model.streaming.precision."  # our modules that only pass calls on
+# Our modules that pass a model's calls on, or stand in for PyTorch's functions.
+_RELAYS = f"{__package__}.", "mamba3_model.streaming.precision.", "mamba3_model.streaming.replay.spellings."
 
 
 class Untraceable(BaseException):

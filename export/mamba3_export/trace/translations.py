@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 
 from mamba3_export.trace.size_guards import Untraceable
 from mamba3_model.streaming.replay import recurrent
+from mamba3_model.streaming.replay.spellings import SPELLINGS
 from mamba3_plugins.scan.shape import LayerShape
 
 op: Any = opset18  # its annotations describe run-time tensors, not the symbolic ones of a trace
@@ -173,6 +174,12 @@ def _divides(count: int, size: Any) -> bool:
     return statically_known_true(size % count == 0)
 
 
+def _spelt_out(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """With Fourier transforms as matrix products, as when streaming. The default `istft` does not load."""
+    result = SPELLINGS[func.__name__](*args, **kwargs)
+    return func(*args, **kwargs) if result is NotImplemented else result
+
+
 class Rewrites(TorchFunctionMode):
     """Replaces functions before they are traced, where a translation would come too late."""
 
@@ -185,6 +192,8 @@ _REWRITES: dict[Any, Any] = {
     torch.Tensor.chunk: _chunk,
     torch.split: _split,
     torch.Tensor.split: _split,
+    torch.stft: partial(_spelt_out, torch.stft),
+    torch.istft: partial(_spelt_out, torch.istft),
     torch.angle: _angle,
     torch.Tensor.angle: _angle,
     F.interpolate: _interpolate,

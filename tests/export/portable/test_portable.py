@@ -20,7 +20,7 @@ from mamba3_runtime import Runtime
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import EXPECTED
 from tests import bundles
-from tests.modules import networks, zoo
+from tests.modules import causal, networks, zoo
 from tests.support import ROOT, error
 
 RELEASED, STRIDED = (ROOT / "tests/data/format-v1" / name for name in ("bundle", "strided-bundle"))
@@ -44,6 +44,9 @@ CASES = pytest.mark.parametrize(
         case("control", lambda: networks.bundle("control"), 2, 1),
         case("banded", lambda: zoo.bundle("banded"), 2, 1, large=True),
         case("policy", lambda: zoo.bundle("policy"), large=True),
+        case("denoiser", lambda: causal.bundle("denoiser"), large=True),
+        case("spotter", lambda: causal.bundle("spotter"), 2, large=True),
+        case("clip", lambda: networks.bundle("clip"), 1, large=True),
         *(
             case(name, functools.partial(networks.bundle, name), *size, large=True)
             for name in ("vibration", "forecast", "halved", "activity")
@@ -117,18 +120,19 @@ def openvino(monkeypatch):
     return pytest.importorskip("openvino")
 
 
+def in_openvino(openvino, path, calls):
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    model = openvino.Core().compile_model(path, "CPU", options)
+
+    def infer(feeds):
+        return {name: x for port, x in model(feeds).items() for name in port.names}
+
+    return carrying_state(infer, calls)
+
+
 @CASES
 def test_in_openvino(bundle, batch, frames, openvino):
-    def run(path, calls):
-        options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
-        model = openvino.Core().compile_model(path, "CPU", options)
-
-        def infer(feeds):
-            return {name: x for port, x in model(feeds).items() for name in port.names}
-
-        return carrying_state(infer, calls)
-
-    assert_matches(run, bundle(), batch, frames)
+    assert_matches(functools.partial(in_openvino, openvino), bundle(), batch, frames)
 
 
 @pytest.fixture(scope="module")
@@ -206,6 +210,35 @@ def test_a_file_that_differs_is_not_kept(tmp_path, monkeypatch):
     with pytest.raises(ExportError, match="differs from the bundle in next_state"):
         export_onnx(RELEASED, tmp_path / "model.onnx", batch=1, frames=4)
     assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("fixed", [False, True])
+@pytest.mark.parametrize("name", ["denoiser", "spotter"])
+def test_a_model_that_advances_by_hops(name, fixed, openvino):
+    """Driven as the manual says, from the file's own metadata."""
+    module, hop = causal.make(name), Bundle(causal.bundle(name)).manifest.framing.hop
+    path, x = written(causal.bundle(name), *((1, hop) if fixed else (None, None))), module.example(1, 101)
+    framing = json.loads(onnx.load(path).metadata_props[0].value)["framing"]
+    end = framing["lead"] + 101
+    hops = (end + framing["flush"]) // hop
+    samples = np.pad(x.numpy().ravel(), (framing["lead"], framing["flush"]))[: hops * hop].reshape(
+        1, hops, hop
+    )
+    past_end = np.int32([np.clip(hop * np.arange(1, hops + 1) - end, 0, None)])
+    manifest, calls = Bundle(causal.bundle(name)).manifest, []
+    for at in range(hops):
+        own = {"x": samples[:, at], "past_end": past_end[:, at]}
+        calls.append({x.name: own[x.name].reshape(x.batched(1, 1)) for x in manifest.inputs})
+        calls[-1]["lengths"] = np.int32([1])
+    calls[0] |= {key: np.zeros(shape, np.float32) for key, shape in manifest.state.items()}
+    results = in_openvino(openvino, path, calls)
+    spec, want = manifest.framing.outputs[0], next(iter(causal.offline(module, x[0].numpy()).values()))
+    want = np.moveaxis(want, spec.time_axis - 1, 0)
+    got = np.concatenate([result[spec.name] for result in results], 1).reshape(-1, *spec.shape)
+    assert error(got[framing["skips"][spec.name] :][: len(want)], want) < 1e-4
+    with pytest.raises(ValueError, match=f"input 'x' in hops of {hop} frames"):
+        export_onnx(causal.bundle(name), path, frames=hop + 1)
 
 
 def manuals(language):

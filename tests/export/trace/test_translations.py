@@ -60,7 +60,7 @@ def test_operations_that_are_wrong_at_a_few_lengths_by_default(tmp_path):
 
 def waveform(m, x, **options):
     spectrum = torch.view_as_complex(m.mixer(x).unflatten(2, (4, 2))).transpose(1, 2)
-    return torch.istft(spectrum, 6, **options)[:, : x.shape[1]]
+    return torch.istft(spectrum, 4, **options)[:, : x.shape[1]]  # two-sided, which we leave to PyTorch
 
 
 CAUSES = {

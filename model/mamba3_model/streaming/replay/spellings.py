@@ -25,14 +25,18 @@ def each(value: Any, count: int) -> list[Any]:
     return values * count if len(values) == 1 else values
 
 
-@functools.lru_cache(maxsize=8)
 def _fourier(size: int, inverse: bool, norm: str | None) -> Tensor:
     """From samples to the interleaved real and imaginary parts of their spectrum, or back."""
+    return torch.from_numpy(_matrix(size, inverse, norm))  # not cached, since a trace makes it a fake tensor
+
+
+@functools.lru_cache(maxsize=8)
+def _matrix(size: int, inverse: bool, norm: str | None) -> np.ndarray:
     if inverse:
         matrix = np.fft.irfft(np.eye(size // 2 * 2 + 2).view(complex), size, norm=norm)  # type: ignore[arg-type]
     else:
         matrix = np.ascontiguousarray(np.fft.rfft(np.eye(size), norm=norm)).view(float)  # type: ignore[arg-type]
-    return torch.from_numpy(matrix.astype(np.float32))
+    return matrix.astype(np.float32)
 
 
 def _resized(x: Tensor, size: int) -> Tensor:
