@@ -103,9 +103,9 @@ class Framer:
             use = Use(name, None if fresh else len(analysis.stateful), *sizes)
             analysis.uses.append(use if fresh else analysis.label(use))
 
-    def _draw(self, batch: int, hops: int) -> Tensors:
-        """Inputs for the graphs. Streams after the second end in their last hop."""
-        inputs = self.in_hops(self._analysis.signature.draw(batch, hops * self.program.hop), 0, 0)
+    def _draw(self, batch: int, time: int) -> Tensors:
+        """Inputs of `time` hops for the graphs. Streams after the second end in their last hop."""
+        inputs = self.in_hops(self._analysis.signature.draw(batch, time * self.program.hop), 0, 0)
         if flush := self.program.flush:
             inputs[PADDING][2:, -1] = torch.linspace(1, flush, max(batch - 2, 0)).int()
         return inputs

@@ -78,7 +78,8 @@ class Survey:
             self.looks_back |= along if kind == "cumsum" else axis == (kind == "declared_state" or args[-1])
             return Fraction(1)
         given = (*args, None, None, None)
-        stride = kwargs.get("step" if kind == "unfold" else "stride", given[_STRIDE_AT[kind]])
+        size: Any
+        stride: Any = kwargs.get("step" if kind == "unfold" else "stride", given[_STRIDE_AT[kind]])
         if kind == "unfold":
             size, dimension = 2, kwargs.get("dimension", given[1])
             if not isinstance(dimension, int) or dimension % rank != axis:
@@ -164,7 +165,7 @@ class Survey:
         hop, time = self.hop, self.time
         frames = np.array([layout.frames for layout in self.layouts.values()])
         table = np.zeros((hop + 1, len(frames)), np.int64)
-        table[0] = self._lengths_at(time)
+        table[0] = np.asarray(self._lengths_at(time))
         table[hop] = table[0] + frames
 
         def fill(low: int, high: int) -> bool:

@@ -33,7 +33,7 @@ def _cumsum(piece: Piece, out: Layout, input: Timed, dim: int | None = None, **o
         return NotImplemented
     input = piece.delayed(input)
     sums = out.collect(piece.clean(input), piece.streams).cumsum(out.back, **options)
-    before, _ = _accumulate(piece, sums[(..., slice(-1, None), *[slice(None)] * (-1 - out.back))])
+    before, _ = _accumulate(piece, sums[(*[slice(None)] * (out.axis + 1), slice(-1, None))])
     return Timed(out.spread(sums + before.to(sums.dtype)), out, input.delay)
 
 

@@ -247,7 +247,7 @@ def _average_pool(
         return NotImplemented
     size, stride, padding = (each(x, rank) for x in (kernel_size, stride or kernel_size, padding))
     left, padding[axis] = padding[axis], 0
-    options = (size, stride, padding, ceil_mode, count_include_pad, divisor_override)[: 4 + rank]
+    options: Any = (size, stride, padding, ceil_mode, count_include_pad, divisor_override)[: 4 + rank]
     pool = _any_batch(lambda x: (F.avg_pool1d, F.avg_pool2d)[rank - 1](x, *options), input)
 
     def slide(value: Timed) -> Timed:
