@@ -276,10 +276,11 @@ def test_an_hour_of_audio_takes_no_more_memory_and_does_not_drift(tmp_path):
     tracemalloc.start()
     for index in range(3600):
         got = [stream.feed({"x": piece}) for piece in np.split(second, [77, 237, 9000])]
+        if index == 59:
+            wave = np.concatenate([piece["wave"] for piece in got])
         if index in (60, 3599):
             with open("/proc/self/statm") as status:
                 sizes.append((tracemalloc.get_traced_memory()[0], 4096 * int(status.read().split()[1])))
-            wave = np.concatenate([piece["wave"] for piece in got]) if index == 60 else wave  # noqa: F821
     tracemalloc.stop()
     assert np.all(np.subtract(sizes[1], sizes[0]) < [1 << 16, 1 << 21]), sizes
     assert error(np.concatenate([piece["wave"] for piece in got]), wave) < 1e-4
