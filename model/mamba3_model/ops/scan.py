@@ -43,6 +43,8 @@ def scan(
     Without `keep_state` the next state may be None, which for short rows saves most of the kernels' traffic.
     """
     traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    if torch.compiler.is_dynamo_compiling() and proj.requires_grad and shape.width % 8:
+        proj = _unpadded(proj)
     if traced or (proj.is_cuda and type(proj) is not Tensor):  # it may hold no data
         return scan_operator(proj, params, shape, state, lengths, cu_seqlens)
     ordered = [params[name] for name in shape.parameters]
@@ -70,6 +72,19 @@ def scan_operator(
     settings = [getattr(shape, name) for name in _SETTINGS]
     out, *after = torch.ops.mamba3.scan(*tensors, isinstance(shape, Mamba2Shape), *settings)
     return out, LayerState(*after)
+
+
+@torch.library.custom_op("mamba3::unpadded", mutates_args=())
+def _unpadded(x: Tensor) -> Tensor:
+    """A contiguous copy that a compiler can't leave out, for the backward pass to keep in place of `x`.
+
+    Inductor may pad a product of unaligned width. torch 2.11 then fixes its strides to the first length seen.
+    """
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+_unpadded.register_fake(lambda x: x.new_empty(x.shape))
+_unpadded.register_autograd(lambda ctx, grad: grad)
 
 
 def _shape(mamba2: bool, *settings: Any) -> LayerShape:

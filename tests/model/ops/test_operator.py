@@ -113,7 +113,8 @@ PLACES += [pytest.param("cpu", "inductor", marks=pytest.mark.large)]
 
 
 @pytest.mark.parametrize(("place", "backend"), PLACES)
-def test_a_layer_compiles_to_one_graph_for_all_lengths(device, backend):
+def test_a_layer_compiles_to_one_graph_for_all_lengths(device, backend, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.force_shape_pad", True)  # which otherwise goes by timings
     layer = Mamba3(16, d_state=8, headdim=8, device=device)
     calls = [(torch.randn(batch, time, 16, device=device),) for batch, time in ((2, 5), (3, 64), (2, 130))]
     compare_compiled(layer, lambda module, u: module(u), calls, backend)
