@@ -24,7 +24,7 @@ from tests.support import error
 
 TRITON = Path(sys.prefix, "triton/pytriton/tritonserver")
 pytestmark = pytest.mark.skipif(not TRITON.is_dir(), reason="needs the Triton server that .ci/run installs")
-pytest.importorskip("grpc")
+pytest.importorskip("tritonclient.grpc")
 from tritonclient import grpc, http, utils  # noqa: E402
 
 SLOTS = 4
@@ -61,11 +61,16 @@ def connect(tmp_path_factory):
     def client(protocol):
         return protocol.InferenceServerClient(f"127.0.0.1:{ports[protocol]}")
 
+    def is_listening():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", ports[http])) == 0
+
     with (root / "log").open("w") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
     try:
         until(lambda: server.poll() is not None or "Started HTTPService" in (root / "log").read_text(), 180)
         assert server.poll() is None, (root / "log").read_text()
+        until(is_listening)  # the log says so a little early
         yield client
     finally:
         server.terminate()

@@ -26,6 +26,7 @@ from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.slots import Slots
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import size_in_bytes
+from mamba3_runtime.updating.changes import gates
 
 MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind pauses, and may lose its slot
 DRAIN_SECONDS = 60.0  # that a change of weights waits for the requests in flight
@@ -55,7 +56,7 @@ class Worker:
         self._stopping = False
         self._drain: Drain | None = None
         self._groups: set[Group] = set()  # those that have had a job, and may get more
-        runtime._gates.append(self.between_requests)
+        gates(runtime).append(self.between_requests)
         self.slots = Slots(runtime, quota.max_sessions, self._lose)
         self.batches = self.tokens = 0
         self.thread = threading.Thread(target=self._main, name="mamba3-scheduler", daemon=True)
@@ -169,7 +170,7 @@ class Worker:
                 self._inbox.get()()
             self.stop(cancel=True)
             self._wake_readers()
-            self._runtime._gates.remove(self.between_requests)
+            gates(self._runtime).remove(self.between_requests)
 
     def _enqueue(self, job: Job) -> None:
         if self._drain and job.group not in self._groups and self._drain.holds(job, self._block_tokens):

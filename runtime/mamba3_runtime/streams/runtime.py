@@ -69,7 +69,6 @@ class Runtime:
         """Use `Runtime.load` or `Runtime.from_module`."""
         self._lock = threading.Lock()
         self._changing = threading.Lock()  # held for the whole of a reload or a change of adapters
-        self._gates: list[changes.Gate] = []
         self._streams: WeakSet[Stream] = WeakSet()
         self._adapters = Adapters()
         self._advancing: list[Stream] = []  # of the call in progress, or of one that did not end

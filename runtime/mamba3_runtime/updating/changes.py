@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from mamba3_files.tokenizer_files import NAMES
 from mamba3_runtime.backends import Backend, reopen_backend
@@ -21,8 +22,14 @@ if TYPE_CHECKING:
 
 # A scheduler's: it holds the scheduler between requests. Its argument says whether the change resets streams.
 Gate = Callable[[bool], AbstractContextManager[None]]
+_gates: WeakKeyDictionary[Runtime, list[Gate]] = WeakKeyDictionary()
 _MAY_DIFFER = ("dtype", "config", "tokenizer", "files", "fingerprint")
 _SIZES = ("d_model", "n_layer", "d_intermediate", "rms_norm", "tie_embeddings")  # of a language model
+
+
+def gates(runtime: Runtime) -> list[Gate]:
+    """What a change of the model waits for. A scheduler adds its gate, and removes it on closing."""
+    return _gates.setdefault(runtime, [])
 
 
 def reload(runtime: Runtime, path: str | os.PathLike[str], keep_state: bool) -> None:
@@ -115,10 +122,10 @@ def _check_alike(running: Manifest, bundle: Bundle) -> None:
 
 
 def _between_requests(runtime: Runtime, resets: bool) -> ExitStack:
-    with ExitStack() as gates:
-        for gate in list(runtime._gates):
-            gates.enter_context(gate(resets))
-        return gates.pop_all()
+    with ExitStack() as held:
+        for gate in list(gates(runtime)):
+            held.enter_context(gate(resets))
+        return held.pop_all()
 
 
 def _switch(runtime: Runtime, bundle: Bundle, new: Backend, keep_state: bool) -> None:

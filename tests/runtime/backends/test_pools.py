@@ -78,7 +78,7 @@ def test_the_manifest_and_snapshots_keep_any_layers_state(tmp_path):
     written = write_manifest(folder, MANIFEST)
     assert read_manifest(folder) == written and written.fingerprint != RELEASED.fingerprint
     assert written.state["state.0.history"] == (2, 3, 5)
-    state, length = snapshot.decode(written, data := snapshot.encode(written, random_state(0), 9))
+    state, length, *_ = snapshot.decode(written, data := snapshot.encode(written, random_state(0), 9))
     assert same(state, random_state(0)) and length == 9 and len(data) == written.state_bytes + 68
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -76,7 +77,13 @@ class Accumulator:
         def close(self):
             pass
 
-    open = Stream
+    adapters, _adapters = (), SimpleNamespace(find=lambda name: None)
+
+    def prepare_swap(self, *_):
+        return True
+
+    def open(self, adapter=None):
+        return self.Stream()
 
     def __init__(self):
         fields = {"kind": "module", "inputs": self.INPUTS, "outputs": self.OUTPUTS}
