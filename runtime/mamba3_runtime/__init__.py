@@ -13,6 +13,7 @@ from mamba3_runtime.scheduling import OverloadedError, Scheduler, Session
 from mamba3_runtime.streams.runtime import Runtime, Stream
 from mamba3_runtime.text.generation import generate
 from mamba3_runtime.text.sampling import Sampler
+from mamba3_runtime.text.schema import Schema
 from mamba3_runtime.text.tokenizer import load_tokenizer
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "Runtime",
     "Sampler",
     "Scheduler",
+    "Schema",
     "Session",
     "SnapshotError",
     "Stream",

@@ -16,6 +16,7 @@ from mamba3_runtime.backends.transfers import Transfers
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.manifest import Manifest
 from mamba3_runtime.streams.blocks import Piece, plan_blocks
+from mamba3_runtime.text.adjustment import Adjustment
 from mamba3_runtime.text.sampling import Draw, pick
 
 # Tokens in one batch, padding included. A CPU gains nothing from more, and loses its cache.
@@ -23,6 +24,7 @@ CPU_BLOCK_TOKENS = 512
 GPU_BLOCK_TOKENS = 16384
 
 OnLaunch = Callable[[], None] | None
+Adjustments = Mapping[int, Adjustment]  # by row, for the rows that have one
 
 
 class Batch(NamedTuple):
@@ -77,13 +79,17 @@ class Backend(ABC):
         """Cut a call into batches that this back end takes, of at most `tokens` tokens and `rows` rows."""
         return plan_blocks(lengths, tokens, rows)
 
-    def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
+    def pick(
+        self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch, adjustments: Adjustments
+    ) -> list[int]:
         """Advance the batch's slots, and sample a token (or NON_FINITE) at each row's one position.
 
         A back end that samples on the GPU calls `on_launch` between queueing that work and waiting for it.
         """
         logits, vocab_size = self.run(batch)["logits"], self.manifest.vocab_size or 0
-        return [pick(row[0], draw, vocab_size) for row, draw in zip(logits, draws, strict=True)]
+        return [
+            pick(logits[row, 0], draw, vocab_size, adjustments.get(row)) for row, draw in enumerate(draws)
+        ]
 
     def adapter_base(self) -> Base:
         """What adapters are checked against. A back end that overrides this takes the next two calls."""

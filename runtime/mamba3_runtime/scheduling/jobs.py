@@ -16,7 +16,7 @@ from mamba3_runtime.errors import StreamError
 from mamba3_runtime.streams.framing import join
 from mamba3_runtime.streams.runtime import Stream
 from mamba3_runtime.streams.tensors import cut, gather
-from mamba3_runtime.text.sampling import Sampler, pick
+from mamba3_runtime.text.sampling import Sampler
 from mamba3_runtime.updating.adapters import Adapter
 
 # What a job asks for: a token, the last outputs, all outputs, or its state. Jobs of one mode share a batch.
@@ -33,8 +33,17 @@ class StoppedError(StreamError):
 
 class Token(NamedTuple):
     id: int
-    logprob: float | None = None  # the model's own, before temperature and filters
+    logprob: float | None = None  # the model's own, before penalties, temperature and filters
     top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their logprobs, best first
+
+    @property
+    def final(self) -> bool:
+        """Whether it finishes a reply to a schema."""
+        return type(self) is _FinalToken
+
+
+class _FinalToken(Token):
+    """A class of its own, so that a token still unpacks into three values."""
 
 
 class Group:
@@ -176,6 +185,8 @@ class GenerationJob(Job):
         else:
             token, self.mode = self._scorer.choose(result[-1], self.sampler), "last"
         self.tokens_left -= 1
+        if self.sampler.adjustment and self.sampler.finished:
+            token, self.tokens_left = _FinalToken(*token), 0
         self.complete = not self.tokens_left or token.id in self._stop_ids
         self.unread.append(token)
         self.inputs = [token.id]
@@ -193,7 +204,7 @@ class Scorer(NamedTuple):
     top: int
 
     def choose(self, logits: np.ndarray, sampler: Sampler) -> Token:
-        return self.score(logits, pick(logits, sampler.draw(), self.vocab_size))
+        return self.score(logits, sampler.choose(logits, self.vocab_size))
 
     def score(self, logits: np.ndarray, token: int) -> Token:
         logits = logits[: self.vocab_size]

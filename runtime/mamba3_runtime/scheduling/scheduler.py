@@ -150,17 +150,29 @@ class Scheduler:
         max_tokens: int = 256,
         sampler: Sampler | None = None,
         stop: str | Sequence[str] = (),
+        stop_token_ids: Iterable[int] = (),
+        ignore_eos: bool = False,
         adapter: str | None = None,
     ) -> AsyncIterator[str]:
-        """The text that follows `prompt`, in pieces of whole characters, up to EOS or a `stop` string."""
+        """The text that follows `prompt`, in pieces of whole characters. It ends as `generate`'s does."""
         if (tokenizer := self.runtime.tokenizer) is None:
             raise ValueError(
                 "the bundle has no tokenizer: export it with one, or use `generate` on token ids"
             )
         ids, _ = check_inputs(self._manifest, tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
-        completion = Completion(tokenizer, ids, max_tokens, stop)
+        schema = sampler.schema if isinstance(sampler, Sampler) else None
+        completion = Completion(
+            tokenizer,
+            ids,
+            max_tokens,
+            stop,
+            stop_token_ids=stop_token_ids,
+            ignore_eos=ignore_eos,
+            schema=schema,
+        )
+        completion.check(self.runtime.vocab_size)
         tokens = self.generate(
-            ids, max_tokens=max_tokens, sampler=sampler, stop_ids=tokenizer.eos_ids, adapter=adapter
+            ids, max_tokens=max_tokens, sampler=sampler, stop_ids=completion.stop_ids, adapter=adapter
         )
         return _text(tokens, completion)
 
@@ -259,7 +271,8 @@ class Session:
         """Return the tokens that follow `prompt`. The last one is not fed: start the next call with it.
 
         Args:
-            sampler: How to choose tokens. Without one, the likeliest is chosen.
+            sampler: How to choose tokens. Without one, the likeliest is chosen. Its penalties and schema
+                start afresh, from this `prompt`.
             stop_ids: Tokens that end the generation, and are its last.
             logprobs: Give each token its logprob, and this many alternatives.
             echo: Give the prompt's tokens and logprobs first. It needs `logprobs`.
@@ -280,7 +293,8 @@ class Session:
         vocab_size = self._manifest.vocab_size or 0
         scorer = None if logprobs is None else Scorer(vocab_size, check_count("logprobs", logprobs, 0))
         stops = frozenset(map(int, check_ids(list(stop_ids), vocab_size)))
-        job = GenerationJob(self._state, ids, max_tokens, sampler or Sampler(0), stops, scorer, echo)
+        (sampler := sampler or Sampler(0)).check(vocab_size)
+        job = GenerationJob(self._state, ids, max_tokens, sampler.start(ids, stops), stops, scorer, echo)
         job.group = group or job.group
         self._submit(job, **{} if group else {"places": 1, "nbytes": ids.nbytes})
         return Generation(self._worker, job)
@@ -323,7 +337,7 @@ class Session:
 async def _text(tokens: Generation, completion: Completion) -> AsyncIterator[str]:
     with closing(tokens):
         async for token in tokens:
-            if text := completion.push(token.id):
+            if text := completion.push(token.id, token.final):
                 yield text
             if completion.finish_reason:
                 break

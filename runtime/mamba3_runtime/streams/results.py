@@ -14,7 +14,7 @@ import numpy as np
 
 from mamba3_plugins.cuda.arrays import empty_arrays
 from mamba3_plugins.cuda.queues import Queue
-from mamba3_runtime.backends.base import Backend, Batch, OnLaunch
+from mamba3_runtime.backends.base import Adjustments, Backend, Batch, OnLaunch
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, TensorSpec
 from mamba3_runtime.errors import BundleError
 from mamba3_runtime.streams.blocks import Piece
@@ -89,18 +89,36 @@ class DeviceArrays:
 
 
 class Tokens:
-    def __init__(self, backend: Backend, draws: list[Draw], on_launch: OnLaunch) -> None:
-        self._backend, self._draws, self._on_launch = backend, draws, on_launch
+    def __init__(
+        self, backend: Backend, draws: list[Draw], adjustments: Adjustments, on_launch: OnLaunch
+    ) -> None:
+        self._backend, self._draws, self._adjustments, self._on_launch = (
+            backend,
+            draws,
+            adjustments,
+            on_launch,
+        )
         self.values = [0] * len(draws)
 
     def add(self, block: list[Piece], batch: Batch) -> list[int]:
-        if len(block) == len(self._draws):  # every row, in order: in decoding, each pass over them counts
-            self.values = picked = self._backend.pick(batch, self._draws, self._on_launch)
+        draws, adjustments = self._draws, self._adjustments
+        if adjustments:
+            adjustments = {at: adjustments[row] for at, (row, _, _) in enumerate(block) if row in adjustments}
+        if len(block) == len(draws):  # every row, in order: in decoding, each pass over them counts
+            self.values = picked = self._backend.pick(batch, draws, self._on_launch, adjustments)
         else:
-            picked = self._backend.pick(batch, [self._draws[row] for row, _, _ in block], self._on_launch)
+            picked = self._backend.pick(
+                batch, [draws[row] for row, _, _ in block], self._on_launch, adjustments
+            )
             for (row, _, _), token in zip(block, picked, strict=True):
                 self.values[row] = token
         return [row for row, _, _ in block if self.values[row] == NON_FINITE] if NON_FINITE in picked else []
+
+    def accept(self) -> None:
+        """Add each row's token to its history, once the call has ended."""
+        for row, adjustment in self._adjustments.items():
+            if self.values[row] != NON_FINITE:
+                adjustment.accept(self.values[row])
 
 
 Results = HostArrays | DeviceArrays | Tokens

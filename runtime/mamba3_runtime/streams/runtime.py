@@ -28,7 +28,7 @@ from mamba3_runtime.streams.framing import Framer, Step, no_frames
 from mamba3_runtime.streams.inputs import Ids, check_total
 from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, Tokens
 from mamba3_runtime.streams.stacked import StackedCall, Stacker, stack
-from mamba3_runtime.text.sampling import GREEDY, Draw, Sampler, is_whole
+from mamba3_runtime.text.sampling import Sampler, draw_batch, is_whole
 from mamba3_runtime.text.tokenizer import Tokenizer
 from mamba3_runtime.updating import changes
 from mamba3_runtime.updating.adapters import Adapter, Adapters
@@ -306,7 +306,8 @@ class Runtime:
     ) -> dict[Stream, int]:
         """Advance each stream by its own ids, and return its next token, which is not fed.
 
-        A stream that has no entry in `samplers` is greedy. On a GPU the logits never leave the device, and
+        A stream that has no entry in `samplers` is greedy. A sampler's penalties and schema follow the ids
+        and tokens of the calls that it is given to. On a GPU the logits never leave the device, and
         `on_launch` is called while it works; it must not call this runtime. Raises what `feed` does.
         """
         self._check_language_model("sample")
@@ -315,8 +316,14 @@ class Runtime:
             rows, lengths = self._batcher.check(inputs.values())
             if 0 in lengths:
                 raise ValueError("each stream needs at least one token id to choose the next from")
-            draws = [GREEDY] * len(streams) if samplers is None else _draw(streams, samplers)
-            return self._run(streams, slots, rows, lengths, True, Tokens(self._backend, draws, on_launch))
+            tokens = Tokens(self._backend, *draw_batch(streams, samplers, rows, self.vocab_size), on_launch)
+            try:
+                chosen = self._run(streams, slots, rows, lengths, True, tokens)
+            except NonFiniteError:
+                tokens.accept()  # the other streams have advanced
+                raise
+            tokens.accept()
+            return chosen
 
     def close(self) -> None:
         """Close every stream and release the model."""
@@ -511,16 +518,6 @@ def _check_slots(max_streams: int) -> int:
     if not is_whole(max_streams) or not 1 <= max_streams <= MAX_STREAMS:
         raise ValueError(f"max_streams must be a whole number from 1 to {MAX_STREAMS}, not {max_streams!r}")
     return int(max_streams)
-
-
-def _draw(streams: list[Stream], samplers: Mapping[Stream, Sampler]) -> list[Draw]:
-    if not isinstance(samplers, Mapping):
-        raise ValueError(f"samplers must be a dict from stream to Sampler, not {type(samplers).__name__}")
-    chosen = list(map(samplers.get, streams))
-    for sampler in chosen:
-        if sampler is not None and not isinstance(sampler, Sampler):
-            raise ValueError(f"each value of samplers must be a Sampler, not {type(sampler).__name__}")
-    return [sampler.draw() if sampler else GREEDY for sampler in chosen]
 
 
 class Stream:

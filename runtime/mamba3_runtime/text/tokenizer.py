@@ -97,6 +97,18 @@ class Tokenizer(ABC):
         """The bytes of a token that may hold part of a character, or None for any other token."""
         return None
 
+    def token_bytes(self) -> list[bytes]:
+        """By id, what a token adds in the middle of a text. A special token adds nothing."""
+        ids, found = range(self.size), []
+        texts = self._decode_each([[id] for id in ids]), self._decode_each([[id, id] for id in ids])
+        for id, alone, twice in zip(ids, *texts, strict=True):
+            raw = self.raw_bytes(id) if "\ufffd" in alone else None
+            found.append(b"" if id in self.special_tokens else raw or twice[len(alone) :].encode())
+        return found
+
+    def _decode_each(self, rows: list[list[int]]) -> list[str]:
+        return [self.decode(ids, special=True) for ids in rows]
+
     def whole_prefix(self, ids: Sequence[int]) -> int:
         """How many of `ids` come before a character that they leave unfinished: usually all."""
         for end in range(len(ids), max(len(ids) - _CONTEXT, -1), -1):
@@ -222,6 +234,9 @@ class FileTokenizer(Tokenizer):
 
     def decode(self, ids: Sequence[int], *, special: bool = False) -> str:
         return self._inner.decode_batch([[int(token) for token in ids]], skip_special_tokens=not special)[0]
+
+    def _decode_each(self, rows: list[list[int]]) -> list[str]:
+        return self._inner.decode_batch(rows, skip_special_tokens=False)
 
     def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         _check_unicode(text)

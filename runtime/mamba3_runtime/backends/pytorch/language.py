@@ -17,8 +17,10 @@ from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.sampling import pick as pick_plan
-from mamba3_runtime.backends.base import Batch, DeviceOutputs, OnLaunch
+from mamba3_runtime.backends.adjuster import Adjuster
+from mamba3_runtime.backends.base import Adjustments, Batch, DeviceOutputs, OnLaunch
 from mamba3_runtime.backends.buckets import MAX_TOKENS
 from mamba3_runtime.backends.pytorch.backend import TorchBackend, placed
 from mamba3_runtime.backends.pytorch.graphs import TensorStage, staging_buffers
@@ -42,12 +44,14 @@ class LanguageBackend(TorchBackend):
         # The sampling kernel writes its tokens straight into host memory, which saves a copy.
         self._tokens = torch.zeros(rows, dtype=torch.int32, device="cpu", pin_memory=self._on_gpu)
         self._picked = self._tokens.numpy()
+        self._adjuster = Adjuster(self.manifest.outputs[0].shape[0], self.manifest.vocab_size or 0)
         if self._on_gpu and self._captures_at_load:  # so that no lone prompt waits for a capture
             for size in self._buckets.prompts():
                 self._record(size, samples=True)
 
     def close(self) -> None:
         super().close()
+        self._adjuster.close()
         self._bank = None
         del self._module, self._model, self._stage, self._tokens, self._picked
 
@@ -90,46 +94,55 @@ class LanguageBackend(TorchBackend):
     @placed
     def run(self, batch: Batch) -> dict[str, np.ndarray]:
         rows, count = batch.positions.shape
-        logits = self._launch(batch)[:rows, :count].cpu()
+        logits = self._launch(batch)[1][:rows, :count].cpu()
         self._unfinished = False
         return {"logits": logits.numpy()}
 
     @placed
     def run_on_device(self, batch: Batch) -> DeviceOutputs:
         rows, count = batch.positions.shape
-        logits = self._launch(batch).contiguous()
+        logits = self._launch(batch)[1].contiguous()
         finite = logits[:rows, :count].isfinite().all(2).cpu().numpy()
         self._unfinished = False
         return DeviceOutputs({"logits": (logits.data_ptr(), logits[0].nbytes)}, finite, logits)
 
     @placed
-    def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
+    def pick(
+        self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch, adjustments: Adjustments
+    ) -> list[int]:
         if not self._on_gpu:
-            return super().pick(batch, draws, on_launch)
-        self._launch(batch, draws)
+            return super().pick(batch, draws, on_launch, adjustments)
+        stage, output = self._launch(batch, draws, not adjustments)
+        if adjustments:  # after the graph for logits, so that the host prepares this while the model runs
+            with self._inference():
+                queue = Queue(self._device.index, torch.cuda.current_stream(self._device).cuda_stream)
+                self._adjuster.run(queue, output.data_ptr(), batch.slots, adjustments)
+                self._choose(output[: len(draws)], stage)
         if on_launch:
             on_launch()
         self._wait()
         self._unfinished = False
         return self._picked[: len(draws)].tolist()
 
-    def _launch(self, batch: Batch, draws: Sequence[Draw] = ()) -> Tensor:
-        """The logits or, with `draws`, the sampled tokens."""
+    def _launch(
+        self, batch: Batch, draws: Sequence[Draw] = (), samples: bool = False
+    ) -> tuple[TensorStage, Tensor]:
+        """The batch's arguments on the device, and its logits or, if it `samples`, its tokens."""
         self._begin()
-        size, samples = self.size_of(batch), bool(draws)
+        size = self.size_of(batch)
         bank = self._bank if self.is_adapted(batch) else None
         key = _key(padded := self._buckets.padded(size), samples, bank)
         if key not in self._recordings:
             if padded is None or not self._buckets.is_due(padded, key):
                 stage = self._stage(padded or size)  # padded even without a graph, to give a graph's bits
                 stage.load(batch, size, draws)
-                return self._forward(stage, samples, bank)
+                return stage, self._forward(stage, samples, bank)
             self._record(padded, samples, bank)
         self._recordings.move_to_end(key)
         stage, replay, output, *_ = self._recordings[key]
         stage.load(batch, size, draws)
         replay()
-        return output
+        return stage, output
 
     def _record(self, size: Size, samples: bool, bank: AdapterBank | None = None) -> None:
         with self._inference():
@@ -144,14 +157,15 @@ class LanguageBackend(TorchBackend):
             logits = self._model(
                 given["input_ids"], given["slots"], given["lengths"], given["positions"], bank
             )
-            if not samples:
-                return logits
-            (rows, _, width), device = logits.shape, gpu.device_of(logits)
-            plan = pick_plan(rows, width, self.manifest.vocab_size or 0)
-            assert device is not None
-            device.load(*plan.kernels)
-            gpu.run(device, plan, logits=logits, draws=given["draws"], tokens=self._tokens)
-            return self._tokens[:rows]
+            return self._choose(logits, stage) if samples else logits
+
+    def _choose(self, logits: Tensor, stage: TensorStage) -> Tensor:
+        (rows, _, width), device = logits.shape, gpu.device_of(logits)
+        plan = pick_plan(rows, width, self.manifest.vocab_size or 0)
+        assert device is not None
+        device.load(*plan.kernels)
+        gpu.run(device, plan, logits=logits, draws=stage.tensors["draws"], tokens=self._tokens)
+        return self._tokens[:rows]
 
 
 def _key(size: Size | None, samples: bool, bank: AdapterBank | None) -> tuple[Any, ...]:

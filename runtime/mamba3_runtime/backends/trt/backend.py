@@ -22,7 +22,8 @@ from mamba3_plugins.cuda.queues import Queue, Resource, entered
 from mamba3_plugins.pools import find_non_finite
 from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_plugins.tensorrt.library import RTX
-from mamba3_runtime.backends.base import Backend, Batch, DeviceOutputs, OnLaunch
+from mamba3_runtime.backends.adjuster import Adjuster
+from mamba3_runtime.backends.base import Adjustments, Backend, Batch, DeviceOutputs, OnLaunch
 from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.staging import Stage
 from mamba3_runtime.backends.transfers import PinnedTransfers
@@ -84,6 +85,7 @@ class TrtBackend(Backend):
         self._graph = GRAPH if state_io else GRAPHS[library]
         self._width = math.prod(manifest.outputs[0].shape)
         self._pick = partial(pick_plan, width=self._width, vocab_size=manifest.vocab_size or 0)
+        self._adjuster = Adjuster(self._width, manifest.vocab_size or 0)
         # No call has more rows than there are streams.
         self._most = {
             profile: sizes[-1]._replace(rows=min(sizes[-1].rows, slots))
@@ -163,9 +165,13 @@ class TrtBackend(Backend):
                     plan.run(self._gpu, self.queue.stream, values=places[x.name][0], found=found)
             return DeviceOutputs(places, self.queue.download(found, (rows, 1), np.int32) == 0, self._outputs)
 
-    def pick(self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch) -> list[int]:
+    def pick(
+        self, batch: Batch, draws: Sequence[Draw], on_launch: OnLaunch, adjustments: Adjustments
+    ) -> list[int]:
         with entered(self.queue.context):
             stage = self._launch(batch, draws)
+            if adjustments:
+                self._adjuster.run(self.queue, self._outputs["logits"].handle, batch.slots, adjustments)
             self._choose(len(draws), self._arguments.handle + stage.offsets["draws"])
             if on_launch:
                 on_launch()
@@ -251,6 +257,7 @@ class TrtBackend(Backend):
             self._prefill.close()
             self._engine.close()
             self.transfers.close()
+            self._adjuster.close()
             self.pool.close()
             for memory in (self._arguments, self._tokens, self._keys, *self._outputs.values()):
                 memory.release()
