@@ -27,6 +27,13 @@ DEVICE float shuffle(float x, int lane) { return __shfl_sync(~0u, x, lane); }
 DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor_sync(~0u, x, mask); }
 DEVICE u32 ballot(bool x) { return __ballot_sync(~0u, x); }
 DEVICE int lowest_bit(u32 x) { return __ffs(x) - 1; }
+// (x & mask) ^ bits. The compiler would take two instructions where both are constants.
+DEVICE u32 mask_and_flip(u32 x, u32 mask, u32 bits) {
+  asm("lop3.b32 %0, %0, %1, %2, 0x6a;" : "+r"(x) : "r"(mask), "r"(bits));
+  return x;
+}
+// Byte i of the result is the byte of (x, y) that hexadecimal digit i of `choice` names, from 0 to 7.
+DEVICE u32 choose_bytes(u32 x, u32 y, u32 choice) { return __byte_perm(x, y, choice); }
 
 // A launch marked `overlap` may start while the one before it runs. It must call await_previous_launch()
 // before it writes anything, or relies on anything but weights.
@@ -134,6 +141,10 @@ DEVICE u32 pack(float low, float high) {
 DEVICE u32 add_packed(u32 x, u32 y) {
   constexpr u32 ones = DTYPE == F16 ? 0x3c003c00 : 0x3f803f80;
   asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(ones), "r"(y));
+  return x;
+}
+DEVICE u32 multiply_packed(u32 x, u32 y) {
+  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(0x80008000));
   return x;
 }
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from mamba3_plugins.cuda import cache
+from mamba3_plugins.cuda import cache, trial
 from mamba3_plugins.cuda.launch import Device, Kernel, Plan, Target, ceil_div
 from mamba3_plugins.scan import backward, forward
 from mamba3_plugins.scan.routes import Route
@@ -46,7 +44,7 @@ def _compare(device: Device, route: Route, training: bool) -> str:
     rows = 2 * min(8, ceil_div(32, shape.heads * min(shape.head_dim, shape.state_size)))
     arrays = _inputs(shape, rows, time, training)
     dtypes = {name: dtype if name.endswith(("proj", "out")) else "f32" for name in arrays}
-    inputs = {name: _encode(array, dtypes[name]) for name, array in arrays.items()}
+    inputs = {name: trial.encode(array, dtypes[name]) for name, array in arrays.items()}
     inputs["lengths"] = np.array([time, 21] * (rows // 2), np.int32).tobytes()
     outputs = (
         ["d_proj", "d_params", *(f"d_first_{part}" for part in STATE_PARTS)]
@@ -56,8 +54,8 @@ def _compare(device: Device, route: Route, training: bool) -> str:
 
     def results(plan: Plan) -> dict[str, np.ndarray]:
         values = {
-            name: _decode(data, dtypes[name])
-            for name, data in _run(device, plan, rows, inputs, outputs).items()
+            name: trial.decode(data, dtypes[name])
+            for name, data in trial.run(device, plan, inputs, outputs, capacity=rows).items()
         }
         return {name: np.exp(1j * value) if name == "angle" else value for name, value in values.items()}
 
@@ -97,31 +95,3 @@ def _inputs(shape: LayerShape, rows: int, time: int, training: bool) -> dict[str
     else:
         arrays["out"] = np.full((rows, time, shape.inner), np.nan)
     return arrays
-
-
-def _run(
-    device: Device, plan: Plan, rows: int, inputs: Mapping[str, bytes], outputs: Iterable[str]
-) -> dict[str, bytes]:
-    with contextlib.ExitStack() as stack:
-
-        def allocate(size: int) -> int:
-            stack.callback(device.free, address := device.allocate(size))
-            return address
-
-        addresses = {name: allocate(len(data)) for name, data in inputs.items()}
-        for name, data in inputs.items():
-            device.write(addresses[name], data)
-        plan.run(device, 0, allocate(plan.workspace_bytes), capacity=rows, **addresses)
-        return {name: device.read(addresses[name], len(inputs[name])) for name in outputs}
-
-
-def _encode(values: np.ndarray, dtype: str) -> bytes:
-    if dtype == "bf16":
-        return (values.astype(np.float32).view(np.uint32) >> 16).astype(np.uint16).tobytes()
-    return values.astype(np.float16 if dtype == "f16" else np.float32).tobytes()
-
-
-def _decode(data: bytes, dtype: str) -> np.ndarray:
-    if dtype == "bf16":
-        return (np.frombuffer(data, np.uint16).astype(np.uint32) << 16).view(np.float32).astype(np.float64)
-    return np.frombuffer(data, np.float16 if dtype == "f16" else np.float32).astype(np.float64)

@@ -7,7 +7,9 @@
 #include "fibers.h"
 #include "cuda/types.cuh"
 
+#ifndef HAS_MMA  // a test may set it to 0, for the code of sm_75
 #define HAS_MMA 1
+#endif
 #define DEVICE inline
 #define KERNEL(threads, blocks) static void
 
@@ -49,6 +51,12 @@ DEVICE u32 ballot(bool x) {
   return bits;
 }
 DEVICE int lowest_bit(u32 x) { return __builtin_ffs(x) - 1; }
+DEVICE u32 mask_and_flip(u32 x, u32 mask, u32 bits) { return (x & mask) ^ bits; }
+DEVICE u32 choose_bytes(u32 x, u32 y, u32 choice) {
+  u32 word = 0;
+  for (int i = 0; i < 4; ++i) word |= u32((u64(y) << 32 | x) >> 8 * (choice >> 4 * i & 7) & 255) << 8 * i;
+  return word;
+}
 DEVICE Words<4> load_once(const void* from) { return *static_cast<const Words<4>*>(from); }
 DEVICE void prefetch(const void*, i64) {}
 DEVICE void copy_async(void* to, const void* from) { *static_cast<Words<4>*>(to) = load_once(from); }
@@ -81,6 +89,9 @@ DEVICE u32 pack(float low, float high) {
 }
 DEVICE u32 add_packed(u32 x, u32 y) {
   return pack(half_of(x, 0) + half_of(y, 0), half_of(x, 1) + half_of(y, 1));
+}
+DEVICE u32 multiply_packed(u32 x, u32 y) {
+  return pack(half_of(x, 0) * half_of(y, 0), half_of(x, 1) * half_of(y, 1));
 }
 
 template <bool TRANSPOSE>

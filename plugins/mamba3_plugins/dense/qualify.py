@@ -1,0 +1,121 @@
+"""The launch lists for quantised weights, each after a first-use check of its kernel against NumPy."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+
+from mamba3_plugins.cuda import cache, trial
+from mamba3_plugins.cuda.launch import Device, Kernel, Plan, ceil_div
+from mamba3_plugins.dense import quantized
+from mamba3_plugins.dense.quantized import Layout
+
+QUALIFIED: frozenset[str] = frozenset()  # devices on which these kernels have passed the whole GPU test suite
+# Relative L2 error. Rounding gives about a quarter of it or less.
+BOUNDS = {"f32": 1e-5, "f16": 3e-3, "bf16": 2e-2}
+_ROWS, _PLAIN_ROWS = 142, 11  # more than one block of any kernel, and no whole number of tiles
+
+_verdicts: dict[tuple[Device, Kernel], bool] = {}
+
+
+def dequantize(device: Device, dtype: str, layout: Layout, rows: int) -> Plan | None:
+    """`quantized.dequantize`, loaded. None, with one RuntimeWarning, if its kernel fails the check."""
+    plan = quantized.dequantize(dtype, layout, rows)
+    return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, layout))
+
+
+def matvec(
+    device: Device, kind: str, dtype: str, layout: Layout, layer_norm: bool, eps: float, tokens: int
+) -> Plan | None:
+    """`quantized.matvec`, loaded. Also None, with one RuntimeWarning, if its kernel fails the check."""
+    if (plan := quantized.matvec(kind, dtype, layout, layer_norm, eps, tokens, device.target.arch)) is None:
+        return None
+    most = quantized.LINEAR_TOKENS - 1 if kind == "linear" and tokens > 1 else 1 << (tokens - 1).bit_length()
+    sizes = kind, dtype, layout, layer_norm, eps, most
+    return _checked(device, plan, functools.partial(matvec_fault, device, *sizes))
+
+
+def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan | None:
+    kernel = plan.launches[0].kernel
+    if (device, kernel) not in _verdicts:
+        device.load(kernel)
+        key = "verdict", device.identity, kernel.source, kernel.files
+        fault = b"" if device.identity in QUALIFIED else cache.cached(key, lambda: find_fault().encode())
+        if fault:
+            message = f"the quantised {kernel.name} kernel failed its check on {device.identity}"
+            warnings.warn(f"{message} ({fault.decode()}); using a slower way", RuntimeWarning, stacklevel=3)
+        _verdicts[device, kernel] = not fault
+    return plan if _verdicts[device, kernel] else None
+
+
+def dequantize_fault(device: Device, dtype: str, layout: Layout) -> str:
+    """What is wrong with this loaded kernel, or "". It takes a range of rows, and then chosen ones."""
+    layout, random = layout._replace(rows=_ROWS, plain_rows=0), np.random.default_rng(0)
+    weight, inputs = _random_weight(random, dtype, layout)
+    plan, ids = quantized.dequantize(dtype, layout, _ROWS - 3), random.integers(_ROWS, size=_ROWS - 3)
+    inputs["out"] = trial.encode(weight[3:] * np.nan, dtype)
+    ranged = trial.run(device, plan, inputs, ["out"], first=3)["out"]
+    chosen = trial.run(device, plan, inputs | {"ids": ids.astype(np.int64).tobytes()}, ["out"])["out"]
+    return _fault(trial.decode(ranged + chosen, dtype), np.concatenate([weight[3:], weight[ids]]), dtype)
+
+
+def matvec_fault(
+    device: Device, kind: str, dtype: str, layout: Layout, layer_norm: bool, eps: float, tokens: int
+) -> str:
+    """What is wrong with this loaded kernel, or ""."""
+    layout = layout._replace(rows=_ROWS, plain_rows=_PLAIN_ROWS if layout.plain_rows else 0)
+    plan = quantized.matvec(kind, dtype, layout, layer_norm, eps, tokens, device.target.arch)
+    assert plan is not None
+    weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, layout)
+    x = _rounded(random.normal(0.5, size=(tokens, layout.columns)), dtype)
+    if kind in ("add", "linear"):
+        inputs["input"] = trial.encode(x, dtype)
+    else:
+        gain, bias = random.normal(size=(2, layout.columns))
+        operands = {"residual": x, "norm_weight": gain, "norm_bias": bias}
+        inputs |= {name: trial.encode(value, "f32") for name, value in operands.items()}
+        x = x - layer_norm * x.mean(1, keepdims=True)
+        x = x / np.sqrt(np.square(x).mean(1, keepdims=True) + eps) * gain + layer_norm * bias
+    want = x @ weight.T
+    if kind == "gate":
+        value, gate = np.split(want, 2, 1)
+        want = value * gate * (1 + np.tanh(gate / 2)) / 2
+    before = _rounded(random.normal(size=want.shape), dtype)
+
+    def fault(name: str, adds: bool, **values: int) -> str:
+        stored = dtype if name == "out" else "f32"
+        got = trial.run(device, plan, inputs | {name: trial.encode(before, stored)}, [name], **values)[name]
+        return _fault(trial.decode(got, stored), want + adds * before, dtype)
+
+    if kind == "linear":
+        return fault("out", False) or fault("out", True, accumulate=1) or fault("logits", False)
+    return fault({"add": "residual", "logits": "logits"}.get(kind, "out"), kind == "add")
+
+
+def _random_weight(
+    random: np.random.Generator, dtype: str, layout: Layout
+) -> tuple[np.ndarray, dict[str, bytes]]:
+    """A weight whose products are about as large as their inputs, and its tensors by field of Args."""
+    rows, blocks = layout.rows - layout.plain_rows, ceil_div(layout.columns, layout.block)
+    zero, size = 1 << (layout.bits - 1), layout.columns**-0.5
+    codes = random.integers(2 * zero, size=(rows, blocks, layout.block), dtype=np.uint8)
+    scales = _rounded(random.normal(size=(rows, blocks, 1)) * size / zero, dtype)
+    weight = ((codes.astype(float) - zero) * scales).reshape(rows, -1)[:, : layout.columns]
+    packed = codes if layout.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+    inputs = {"codes": packed.tobytes(), "scales": trial.encode(scales, dtype)}
+    plain = _rounded(random.normal(size=(layout.plain_rows, layout.columns)) * size, dtype)
+    if layout.plain_rows:
+        inputs["weight"] = trial.encode(plain, dtype)
+    return np.concatenate([weight, plain]), inputs
+
+
+def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:
+    return trial.decode(trial.encode(values, dtype), dtype).reshape(values.shape)
+
+
+def _fault(got: np.ndarray, want: np.ndarray, dtype: str) -> str:
+    error = float(np.linalg.norm(got - want.ravel()) / np.linalg.norm(want))
+    return "" if error <= BOUNDS[dtype] else f"it is off by {error:.2g}"
