@@ -109,3 +109,8 @@ def gpu_bench(monkeypatch):
     bench = Bench("gpu", monkeypatch)
     yield bench
     bench.check_guards()
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("MAMBA3_CACHE", str(tmp_path / "cache"))

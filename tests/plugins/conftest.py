@@ -1,3 +1,3 @@
-from tests.kernels import bench, gpu_bench
+from tests.kernels import bench, empty_cache, gpu_bench
 
-__all__ = ["bench", "gpu_bench"]
+__all__ = ["bench", "empty_cache", "gpu_bench"]

@@ -23,11 +23,6 @@ H200 = Target(90, 132)
 SHARED_BYTES = {75: 64 * 1024, 80: 163 * 1024, 87: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 120: 99 * 1024}
 
 
-@pytest.fixture
-def empty_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("MAMBA3_CACHE", str(tmp_path / "cache"))
-
-
 def admitted(*args, **options):
     return [route.name for route in routes.admitted(*args, **options)]
 

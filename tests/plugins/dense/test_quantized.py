@@ -1,0 +1,93 @@
+"""The kernels for quantised weights, and their first-use check. tests/model/inference has whole models."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from mamba3_plugins.cuda import compiler
+from mamba3_plugins.cuda.launch import Kernel
+from mamba3_plugins.dense import MATVEC_KINDS, qualify, quantized
+from mamba3_plugins.dense.quantized import Layout
+from tests.twin import Twin
+
+# Kind, dtype, (columns, bits, block, plain rows), LayerNorm and tokens.
+PRODUCTS = [
+    ("project", "bf16", (2048, 4, 64, 1), False, 1),
+    ("gate", "bf16", (200, 8, 128, 0), True, 3),
+    ("logits", "f16", (264, 8, 32, 0), False, 2),
+    ("add", "f32", (36, 4, 32, 0), False, 7),
+    ("add", "bf16", (4104, 8, 64, 0), False, 1),  # too long for the registers
+    ("linear", "f16", (72, 4, 32, 1), False, 19),
+]
+MORE_PRODUCTS = [
+    pytest.param(
+        kind,
+        dtype,
+        (columns, bits, block, kind in ("project", "linear")),
+        ln,
+        tokens,
+        marks=pytest.mark.large,
+    )
+    for kind in MATVEC_KINDS
+    for dtype, columns, bits, block, ln, tokens in [
+        ("bf16", 2048, 8, 128, False, 8),
+        ("bf16", 4096, 4, 32, False, 2),
+        ("f16", 768, 4, 128, True, 4),
+        ("f32", 1028, 8, 64, True, 1),
+    ]
+]
+
+
+@pytest.mark.parametrize("kind, dtype, sizes, layer_norm, tokens", PRODUCTS + MORE_PRODUCTS)
+def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
+    call = kind, dtype, Layout(2, *sizes), layer_norm, 1e-5, tokens
+    bench.device.load(*quantized.matvec(*call, bench.device.target.arch).kernels)
+    assert qualify.matvec_fault(bench.device, *call) == ""
+
+
+@pytest.mark.parametrize("dtype, sizes", [("bf16", (37, 4, 32)), ("f32", (200, 8, 64))])
+def test_dequantising(bench, dtype, sizes):
+    bench.device.load(*quantized.dequantize(dtype, Layout(1, *sizes), 1).kernels)
+    assert qualify.dequantize_fault(bench.device, dtype, Layout(1, *sizes)) == ""
+
+
+class Altered(Twin):
+    """Runs kernels that were built with other constants."""
+
+    def __init__(self, arch=90, **constants):
+        super().__init__(arch)
+        self.constants, self.identity, self.launches = constants, f"twin with {constants}", 0
+
+    def launch(self, launch, args, stream):
+        old, self.launches = launch.kernel, self.launches + 1
+        self.load(
+            new := Kernel.of(old.path, old.threads, old.shared_bytes, **dict(old.constants) | self.constants)
+        )
+        super().launch(replace(launch, kernel=new), args, stream)
+
+
+def test_16_bit_products_without_tensor_cores(empty_cache):
+    assert qualify.matvec(Altered(75, HAS_MMA=0), "linear", "f16", Layout(20, 72, 4, 32, 1), False, 0.0, 9)
+
+
+def test_a_wrong_kernel_is_passed_over_and_its_verdict_is_kept(empty_cache):
+    call = "gate", "bf16", Layout(20, 200, 8, 128), True, 1e-5, 3
+    for launches in (1, 0):
+        with pytest.warns(RuntimeWarning, match="matvec kernel failed its check on twin .* off by"):
+            assert qualify.matvec(device := Altered(LAYER_NORM=0), *call) is None
+        assert qualify.matvec(device, *call) is None and device.launches == launches
+    assert qualify.matvec(Altered(), *call)
+
+
+@pytest.mark.parametrize("arch", [75, 86, 90, 120])
+def test_they_compile_without_spills(arch):
+    pytest.importorskip("cuda.bindings")
+    dtype, bits = {75: ("f16", 4), 86: ("bf16", 8), 90: ("bf16", 4), 120: ("f16", 8)}[arch]
+    layout = Layout(8672, 2048, bits, 64, 224)
+    for plan in (
+        quantized.matvec("project", dtype, layout, False, 1e-5, 1, arch),
+        quantized.dequantize(dtype, layout, 1),
+    ):
+        report = compiler.compile_kernel(plan.kernels[0], arch)[1]
+        assert re.search(r"\b0 bytes spill stores", report) and "warning" not in report, report
