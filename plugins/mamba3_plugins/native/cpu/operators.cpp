@@ -4,6 +4,7 @@
 // nothing that changes, so one session may run on several threads, each with slots of its own.
 #include <algorithm>
 #include <iterator>
+#include <optional>
 #include <vector>
 
 #include "field.h"
@@ -18,6 +19,7 @@ constexpr auto ANY = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, FLOAT = ONNX_TENSO
 constexpr auto INT32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, INT64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
 constexpr auto FLOAT16 = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
                BFLOAT16 = ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16;
+constexpr auto UINT8 = ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8;
 
 const OrtApi* api;
 
@@ -68,6 +70,14 @@ struct Tensor {
   template <class T>
   const T* as() const {
     return static_cast<const T*>(data);
+  }
+
+  bool holds_floats() const { return type == FLOAT || type == FLOAT16 || type == BFLOAT16; }
+
+  // Calls work(data), with a pointer to the type of floats that the tensor holds.
+  template <class Work>
+  void with_floats(const Work& work) const {
+    type == FLOAT ? work(as<float>()) : type == FLOAT16 ? work(as<F16>()) : work(as<BF16>());
   }
 
   // The node's output, which has this tensor's shape but for the last axis.
@@ -158,75 +168,132 @@ class ScanKernel {
   const i64 pool_;
 };
 
-// An optional input of this many floats, or null.
-const float* optional_floats(const OrtKernelContext* context, size_t index, i64 count) {
+std::optional<Tensor> optional_input(const OrtKernelContext* context, size_t index) {
   size_t inputs;
   const OrtValue* value = nullptr;
   check(api->KernelContext_GetInputCount(context, &inputs));
   if (index < inputs) check(api->KernelContext_GetInput(context, index, &value));
-  if (!value) return nullptr;
-  const Tensor given(context, index);
-  require(given.has_shape({count}), "a bias or a norm's weight has the wrong size");
-  return given.as<float>();
+  if (!value) return std::nullopt;
+  return Tensor(context, index);
 }
 
-// A linear layer's weight, as (out, in) in f32, f16 or bf16, and its bias if it has one.
+// An optional input of this many floats, or null.
+const float* optional_floats(const OrtKernelContext* context, size_t index, i64 count) {
+  const std::optional<Tensor> given = optional_input(context, index);
+  require(!given || given->has_shape({count}), "a bias or a norm's weight has the wrong size");
+  return given ? given->as<float>() : nullptr;
+}
+
+// The bits of a quantised weight's codes, or 0 if the node lacks this attribute.
+i64 read_bits(const OrtKernelInfo* info, const char* name) {
+  int64_t bits = 0;
+  if (OrtStatus* missing = api->KernelInfoGetAttribute_int64(info, name, &bits)) api->ReleaseStatus(missing);
+  return bits;
+}
+
+// A linear layer. Its weight is (out, in) in f32, f16 or bf16. Or it is quantised: uint8 codes of (rows,
+// blocks, bytes of a block) with scales of (rows, blocks), and then perhaps a tail of more rows in floats.
 class Projection {
  public:
-  Projection(const OrtKernelContext* context, size_t weight, size_t bias, i64 depth)
-      : weight_(context, weight) {
-    require(weight_.rank == 2 && weight_.shape[1] == depth,
-            "a weight must be (out, in), and its x (..., in)");
-    require(weight_.type == FLOAT || weight_.type == FLOAT16 || weight_.type == BFLOAT16,
-            "a weight must be f32, f16 or bf16");
-    bias_ = optional_floats(context, bias, columns());
+  struct Inputs {
+    size_t weight, bias, scales, tail;
+  };
+
+  Projection(const OrtKernelContext* context, Inputs inputs, i64 bits, i64 depth)
+      : depth_(depth), bits_(bits) {
+    const Tensor weight(context, inputs.weight);
+    if (const std::optional<Tensor> scales = optional_input(context, inputs.scales)) {
+      read_blocks(weight, *scales);
+      floats_ = optional_input(context, inputs.tail);
+    } else {
+      floats_ = weight;
+    }
+    if (floats_) {
+      require(floats_->rank == 2 && floats_->shape[1] == depth,
+              "a weight must be (out, in), and its x (..., in)");
+      require(floats_->holds_floats(), "a weight must be f32, f16 or bf16, or have scales");
+    }
+    bias_ = optional_floats(context, inputs.bias, columns());
   }
 
-  i64 columns() const { return weight_.shape[0]; }
+  i64 columns() const { return quantized_ + (floats_ ? floats_->shape[0] : 0); }
 
   void apply(float* y, const float* x, i64 rows, const Threads& threads,
              const float* residual = nullptr) const {
-    const auto run = [&](auto element) {
-      using T = decltype(element);
-      linear<T>({x, weight_.as<T>(), bias_, y, rows, columns(), weight_.shape[1], residual}, threads);
+    const auto part = [&](i64 first, i64 end) -> Linear {
+      const auto from = [&](const float* all) { return all ? all + first : nullptr; };
+      return {{y + first, columns()},
+              {x, depth_},
+              from(bias_),
+              {from(residual), columns()},
+              rows,
+              end - first,
+              depth_};
     };
-    weight_.type == FLOAT ? run(float()) : weight_.type == FLOAT16 ? run(F16()) : run(BF16());
+    if (rows == 0) return;
+    if (quantized_)
+      (bits_ == 4 ? quantized_linear<4> : quantized_linear<8>)(part(0, quantized_), blocks_, threads);
+    if (floats_)
+      floats_->with_floats([&](auto* weight) { linear(part(quantized_, columns()), weight, threads); });
   }
 
  private:
-  const Tensor weight_;
+  void read_blocks(const Tensor& codes, const Tensor& scales) {
+    require(bits_ == 4 || bits_ == 8, "a weight with scales needs its bits, 4 or 8, as an attribute");
+    require(codes.type == UINT8 && codes.rank == 3,
+            "codes must be uint8, and (rows, blocks, bytes of a block)");
+    const i64 block = least(codes.shape[2], 1 << 30) * 8 / bits_;
+    require(block >= LEAST_BLOCK && block < 1 << 30 && !(block & (block - 1)),
+            "a block's size must be a power of two from 32");
+    require(codes.shape[1] == ceil_div(depth_, block), "a row's blocks must just cover x's last axis");
+    require(scales.holds_floats() && scales.has_shape({codes.shape[0], codes.shape[1]}),
+            "scales must be f32, f16 or bf16, and (rows, blocks)");
+    quantized_ = codes.shape[0];
+    blocks_ = {codes.as<std::uint8_t>(), scales.data, nullptr, __builtin_ctzll(block)};
+    scales.with_floats([&](auto* first) { blocks_.widen = widen_scales<std::decay_t<decltype(*first)>>; });
+  }
+
+  const i64 depth_, bits_;
+  i64 quantized_ = 0;  // the rows in `blocks_`
+  Blocks blocks_ = {};
+  std::optional<Tensor> floats_;
   const float* bias_;
 };
 
-// Inputs: x as (..., in), the weight, and optionally a bias.
+// Inputs: x as (..., in), the weight, and optionally a bias, the weight's scales and its tail.
 class LinearKernel {
  public:
   static constexpr const char* NAME = "Mamba3Linear";
-  static constexpr ONNXTensorElementDataType INPUTS[] = {FLOAT, ANY, FLOAT};
+  static constexpr ONNXTensorElementDataType INPUTS[] = {FLOAT, ANY, FLOAT, ANY, ANY};
   static constexpr size_t REQUIRED = 2;
 
-  explicit LinearKernel(const OrtKernelInfo*) {}
+  explicit LinearKernel(const OrtKernelInfo* info) : bits_(read_bits(info, "bits")) {}
 
   void compute(OrtKernelContext* context) const {
     const Tensor x(context, 0);
     require(x.rank > 0, "x must have an axis");
-    const Projection projection(context, 1, 2, x.shape[x.rank - 1]);
+    const Projection projection(context, {1, 2, 3, 4}, bits_, x.shape[x.rank - 1]);
     i64 rows = 1;
     for (size_t axis = 0; axis + 1 < x.rank; ++axis) rows *= x.shape[axis];
     projection.apply(x.output_like(context, projection.columns()), x.as<float>(), rows, threads_of(context));
   }
+
+ private:
+  const i64 bits_;
 };
 
 // out_proj(scan(in_proj(x))), optionally with an RMS norm before it and x added after it.
-// Inputs: x, the scan's other four, the two weights, and optionally the norm's weight and the two biases.
+// Inputs: x, the scan's other four, the two weights, and optionally the norm's weight, the two biases, and
+// the scales and the tail of in_proj and then of out_proj.
 class MixerKernel {
  public:
   static constexpr const char* NAME = "Mamba3Mixer";
-  static constexpr ONNXTensorElementDataType INPUTS[] = {FLOAT, FLOAT, INT32, INT32, INT64,
-                                                         ANY,   ANY,   FLOAT, FLOAT, FLOAT};
+  static constexpr ONNXTensorElementDataType INPUTS[] = {FLOAT, FLOAT, INT32, INT32, INT64, ANY, ANY,
+                                                         FLOAT, FLOAT, FLOAT, ANY,   ANY,   ANY, ANY};
   static constexpr size_t REQUIRED = 7;
 
-  explicit MixerKernel(const OrtKernelInfo* info) : scan_(info) {
+  explicit MixerKernel(const OrtKernelInfo* info)
+      : scan_(info), in_bits_(read_bits(info, "in_bits")), out_bits_(read_bits(info, "out_bits")) {
     check(api->KernelInfoGetAttribute_float(info, "epsilon", &epsilon_));
     check(api->KernelInfoGetAttribute_int64(info, "residual", &residual_));
   }
@@ -236,7 +303,8 @@ class MixerKernel {
     const Tensor x(context, 0);
     require(x.rank == 3, "x must be (batch, time, features)");
     const i64 rows = x.shape[0] * x.shape[1], features = x.shape[2], inner = layer.H * layer.P;
-    const Projection in(context, 5, 8, features), out(context, 6, 9, inner);
+    const Projection in(context, {5, 8, 10, 11}, in_bits_, features),
+        out(context, {6, 9, 12, 13}, out_bits_, inner);
     require(in.columns() == layer.width && (!residual_ || out.columns() == features),
             "the weights do not fit the layer");
     const float* norm = optional_floats(context, 7, features);
@@ -256,6 +324,7 @@ class MixerKernel {
 
  private:
   const ScanKernel scan_;
+  const i64 in_bits_, out_bits_;
   float epsilon_;
   int64_t residual_;
 };

@@ -63,7 +63,8 @@ class Scratch {
   i64 size_ = 0;
 };
 
-// A call's tasks share the first two of the calling thread's. Each task has its own thread's third to itself.
-static thread_local Scratch mixer_scratch, scan_scratch, task_scratch;
+// A call's tasks share the first three of the calling thread's. Each task has its own thread's last to
+// itself.
+static thread_local Scratch mixer_scratch, scan_scratch, linear_scratch, task_scratch;
 
 }  // namespace mamba3::cpu

@@ -161,6 +161,34 @@ template <int HALF>
 constexpr int interleaved(int i) {
   return i % 2 * LANES + HALF * LANES / 2 + i / 2;
 }
+template <int ODD>
+constexpr int every_other(int i) {
+  return 2 * i + ODD;
+}
+
+// Lane i of the result is lane from[i] of v.
+INLINE Floats permute(Floats v, Ints from) {
+#if defined(__AVX512F__)
+  return Floats(_mm512_permutexvar_ps(__m512i(from), __m512(v)));
+#elif defined(__AVX2__)
+  return Floats(_mm256_permutevar8x32_ps(__m256(v), __m256i(from)));
+#else
+  return Floats{v[from[0]], v[from[1]], v[from[2]], v[from[3]]};
+#endif
+}
+
+// Of COUNT vectors laid end to end, in place: v[i] gets the numbers at i, i + COUNT, i + 2 COUNT and so on.
+template <int COUNT>
+INLINE void deinterleave(Floats* v) {
+  UNROLL for (int round = 1; round < COUNT; round *= 2) {
+    Floats next[COUNT];
+    UNROLL for (int i = 0; i < COUNT / 2; ++i) {
+      next[i] = shuffle<every_other<0>>(v[2 * i], v[2 * i + 1]);
+      next[COUNT / 2 + i] = shuffle<every_other<1>>(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < COUNT; ++i) v[i] = next[i];
+  }
+}
 
 template <int D = LANES / 2>
 INLINE float sum(Floats v) {

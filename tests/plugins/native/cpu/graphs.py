@@ -42,8 +42,17 @@ def scan_node(shape, proj="x", params="params", out="y", pool=0, field=None):
     return helper.make_node("Mamba3Scan", [proj, params, *INTEGERS], [out], domain="mamba3", layer=field)
 
 
-def linear_node(inputs, out="y"):
-    return helper.make_node("Mamba3Linear", inputs, [out], domain="mamba3")
+def linear_node(inputs, out="y", **attributes):
+    return helper.make_node("Mamba3Linear", inputs, [out], domain="mamba3", **attributes)
+
+
+def random_blocks(random, rows, depth, bits, block, dtype):
+    """Codes and scales, and the weight that they stand for. The padding's codes are random too."""
+    codes = random.integers(1 << bits, size=(rows, -(-depth // block), block), dtype=np.uint8)
+    scales = (random.uniform(0.1, 1, codes.shape[:2]) / 2**bits).astype(dtype)
+    weight = (codes - 2.0 ** (bits - 1)) * scales.astype(np.float64)[..., None]
+    packed = codes if bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+    return packed, scales, weight.reshape(rows, -1)[:, :depth]
 
 
 def random_params(shape, random):

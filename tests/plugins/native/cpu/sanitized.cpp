@@ -19,7 +19,7 @@ int main(int, char** argv) {
                            nullptr};
   using Buffer = std::vector<float>;
   for (int round = 0; round < 300; ++round) {
-    scan_scratch = Scratch(), task_scratch = Scratch();
+    scan_scratch = Scratch(), linear_scratch = Scratch(), task_scratch = Scratch();
     const i64 groups = 1 + up_to(1), n = 1 + up_to(40), rank = up_to(1) ? 1 : 1 + up_to(18), time = up_to(35);
     const Layer l = {groups * (1 + up_to(2)), 1 + up_to(40),  n,     up_to(n / 2), groups, rank,
                      rank > 1 || up_to(1),    bool(up_to(1)), false, 1e-4f,        1e-5f};
@@ -33,9 +33,23 @@ int main(int, char** argv) {
     Buffer x(rows * depth), bias(columns), y(rows * columns, NAN), residual(y.size()), norm(depth);
     const std::vector<BF16> weight(columns * depth);
     rms_norm({x.data(), depth}, {x.data(), depth}, norm.data(), 1, rows, depth, threads);
-    linear<BF16>({x.data(), weight.data(), bias.data(), y.data(), rows, columns, depth, residual.data()},
-                 threads);
-    for (const Buffer& result : {out, y})
+    Linear layer = {{y.data(), columns},
+                    {x.data(), depth},
+                    bias.data(),
+                    {residual.data(), columns},
+                    rows,
+                    columns,
+                    depth};
+    if (rows) linear(layer, weight.data(), threads);
+
+    const int bits = up_to(1) ? 4 : 8, block_bits = 5 + up_to(3);
+    const std::vector<BF16> scales(columns * ceil_div(depth, 1 << block_bits));
+    const std::vector<std::uint8_t> codes(2 + (scales.size() << block_bits) * bits / 8);
+    const Blocks blocks = {codes.data() + 2, scales.data(), widen_scales<BF16>, block_bits};
+    Buffer z(y.size(), NAN);
+    layer.y.data = z.data(), task_scratch = Scratch();
+    if (rows) (bits == 4 ? quantized_linear<4> : quantized_linear<8>)(layer, blocks, threads);
+    for (const Buffer& result : {out, y, z})
       for (const float value : result)
         if (!std::isfinite(value)) return std::printf("round %d left an output unwritten\n", round);
   }

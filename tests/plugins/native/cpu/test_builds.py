@@ -23,6 +23,7 @@ from tests.plugins.native.cpu.graphs import (
     flat,
     linear_node,
     model,
+    random_blocks,
     random_params,
     reference_scan,
     scan_node,
@@ -42,6 +43,7 @@ SHAPES = [
     LayerShape(3, 27, 22, 5, rank=3, is_mimo=True, out_norm=True),
     LayerShape(2, 16, 16, 0),
 ]
+BITS = [None, None, None, 4, 8]  # of each shape's linear layer, if it is quantised
 
 
 def output_of(*command, **options):
@@ -76,20 +78,23 @@ def test_every_declaration_has_the_real_headers_position_type_and_value(tmp_path
 def check_through_the_sample(folder, runner=(), environment=None):
     """Every shape, behind a linear layer, as two scans and then five steps, on one thread and on three."""
     random, nodes, constants, wanted, sizes = np.random.default_rng(0), [], {}, [], []
-    frames = random.standard_normal((1, 75, 21), np.float32)
+    frames = random.standard_normal((1, 75, 75), np.float32)
     for i, shape in enumerate(SHAPES):
-        weight = (random.standard_normal((shape.width, 21)) / 5).astype(WEIGHT_TYPES[i % 3])
-        params = random_params(shape, random)
-        constants |= {f"w{i}": weight, f"params{i}": flat(params)}
+        dtype, bits, params = WEIGHT_TYPES[i % 3], BITS[i], random_params(shape, random)
+        if bits:
+            stored, constants[f"scales{i}"], weight = random_blocks(random, shape.width, 75, bits, 32, dtype)
+        else:
+            stored = weight = (random.standard_normal((shape.width, 75)) / 9).astype(dtype)
+        constants |= {f"w{i}": stored, f"params{i}": flat(params)}
         nodes += [
-            linear_node(["x", f"w{i}"], f"proj{i}"),
+            linear_node(["x", f"w{i}", "", f"scales{i}" if bits else ""], f"proj{i}", bits=bits),
             scan_node(shape, f"proj{i}", f"params{i}", f"y{i}", i),
         ]
         wanted.append(reference_scan(frames @ weight.astype(np.float64).T, params, shape)[0][0])
         sizes += [1, *(np.prod(size) for size in shape.state.values())]
     nodes.append(make_node("Concat", [f"y{i}" for i in range(len(SHAPES))], ["y"], axis=2))
     graph = model(nodes, ["x", *INTEGERS], constants)
-    notes = {"input": "x", "frame": "21", "output": "y", "state": " ".join(map(str, sizes))}
+    notes = {"input": "x", "frame": "75", "output": "y", "state": " ".join(map(str, sizes))}
     onnx.helper.set_model_props(graph, {f"mamba3.{key}": value for key, value in notes.items()})
     onnx.save(graph, folder / "model.cpu.onnx")
     shutil.copy(library.SOURCES / "ort_api.h", folder)

@@ -21,6 +21,7 @@ from tests.plugins.native.cpu.graphs import (
     linear_node,
     model,
     pool_row,
+    random_blocks,
     random_params,
     reference_scan,
     scan_node,
@@ -241,6 +242,72 @@ def test_a_linear_layer_of_any_size_matches_float64_on_any_threads(instructions,
     one, three = (session(graph, threads, instructions).run(None, {"x": x})[0] for threads in (1, 3))
     assert error(one, x @ constants["w"].astype(np.float64).T + biased * bias) < 1e-6
     assert one.tobytes() == three.tobytes()
+
+
+@each_instruction_set
+@settings(max_examples=60)
+@given(
+    sizes=st.tuples(st.integers(0, 40), st.integers(1, 150), st.integers(1, 300), st.integers(0, 3)),
+    packing=st.tuples(
+        st.sampled_from([4, 8]), st.sampled_from([32, 64, 128, 256]), st.sampled_from(WEIGHT_TYPES)
+    ),
+    biased=st.booleans(),
+)
+@example(sizes=(1, 300, 1100, 70), packing=(4, 64, WEIGHT_TYPES[2]), biased=False)
+@example(sizes=(7, 300, 1100, 0), packing=(8, 64, WEIGHT_TYPES[0]), biased=True)
+@example(sizes=(38, 300, 1101, 70), packing=(4, 32, WEIGHT_TYPES[1]), biased=True)
+@example(sizes=(38, 300, 2101, 0), packing=(8, 128, WEIGHT_TYPES[2]), biased=False)
+def test_a_quantised_layer_of_any_size_matches_float64_on_any_threads(instructions, sizes, packing, biased):
+    (rows, columns, depth, more), (bits, _, dtype), random = sizes, packing, np.random.default_rng(0)
+    codes, scales, weight = random_blocks(random, columns, depth, *packing)
+    tail, bias = random.uniform(-1, 1, (more, depth)).astype(dtype), random.random(columns + more, np.float32)
+    constants = {"codes": codes, "bias": bias, "scales": scales, "tail": tail}
+    node = linear_node(["x", "codes", "bias" * biased, "scales", "tail" * bool(more)], bits=bits)
+    x, weight = random.standard_normal((1, rows, depth), np.float32), np.vstack([weight, tail.astype(float)])
+    graph = model([node], ["x"], constants)
+    one, three = (session(graph, threads, instructions).run(None, {"x": x})[0] for threads in (1, 3))
+    assert one.shape == (1, rows, columns + more) and one.tobytes() == three.tobytes()
+    assert (
+        abs(one - (x @ weight.T + biased * bias)) <= 1e-6 * (abs(x) @ abs(weight.T) + biased * bias)
+    ).all()
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_quantised_layers_row_has_the_same_bits_in_any_company_of_few(bits):
+    random = np.random.default_rng(0)
+    codes, scales, _ = random_blocks(random, 70, 200, bits, 64, np.float32)
+    node = linear_node(["x", "codes", "", "scales"], bits=bits)
+    layer = session(model([node], ["x"], {"codes": codes, "scales": scales}))
+    x = random.standard_normal((9, 200), np.float32)
+    x[3, 0] = np.nan
+    alone = np.stack([layer.run(None, {"x": row})[0] for row in x])
+    assert np.isnan(alone).any(1).tolist() == [row == 3 for row in range(9)]
+    for rows in (2, 3, 5, 9):
+        assert np.array_equal(layer.run(None, {"x": x[:rows]})[0], alone[:rows], equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "bits", "message"),
+    [
+        ({}, None, "needs its bits"),
+        ({}, 2, "needs its bits"),
+        ({}, 4, "just cover"),
+        ({"codes": np.ones((3, 2, 32), np.int8)}, 8, "must be uint8"),
+        ({"codes": np.ones((3, 64), np.uint8)}, 8, "must be uint8"),
+        ({"codes": np.ones((3, 2, 48), np.uint8)}, 8, "power of two"),
+        ({"codes": np.ones((3, 4, 16), np.uint8)}, 8, "power of two"),
+        ({"scales": np.ones((2, 2), np.float32)}, 8, "scales must be"),
+        ({"scales": np.ones((3, 2), np.int8)}, 8, "scales must be"),
+        ({"tail": np.ones((1, 63), np.float32)}, 8, r"must be \(out, in\)"),
+        ({"bias": np.ones(3, np.float32)}, 8, "wrong size"),
+    ],
+)
+def test_a_quantised_layer_refuses_what_does_not_fit(change, bits, message):
+    constants = {"codes": np.ones((3, 2, 32), np.uint8), "bias": np.ones(4, np.float32)}
+    constants |= {"scales": np.ones((3, 2), np.float32), "tail": np.ones((1, 64), np.float32)} | change
+    layer = session(model([linear_node(["x", *constants], bits=bits)], ["x"], constants))
+    with pytest.raises(InvalidArgument, match=message):
+        layer.run(None, {"x": np.ones(64, np.float32)})
 
 
 @each_instruction_set
