@@ -16,8 +16,16 @@ from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
 from mamba3_model.checkpoint.weights import HEAD, check_dtype, fill, fit_weights
 from mamba3_model.layers.blocks import Block, GatedMLP, Steps, make_norm  # noqa: F401 (old pickles)
 from mamba3_model.layers.mixer import zero_padding
+from mamba3_model.layers.quantized import (
+    QUANTIZED_LAYERS,
+    QuantizedLinear,
+    QuantizedWeight,
+    put_weight,
+    quantized_weights,
+)
 from mamba3_model.ops.checks import check_integers
 from mamba3_model.ops.reference import LayerState
+from mamba3_plugins.quantized import Packing
 
 
 class LMOutput(NamedTuple):
@@ -123,8 +131,11 @@ class Mamba3LM(nn.Module):
         return self
 
     def _tie(self) -> None:
-        if self.config.tie_embeddings:
-            self.lm_head.weight = self.backbone.embedding.weight
+        table: Any = self.backbone.embedding.weight
+        if self.config.tie_embeddings and isinstance(table, QuantizedWeight):
+            self.set_submodule("lm_head", QuantizedLinear(table))
+        elif self.config.tie_embeddings:
+            self.lm_head.weight = table
 
     def forward(
         self,
@@ -168,18 +179,36 @@ class Mamba3LM(nn.Module):
 
     @classmethod
     def from_weights(
-        cls, config: Mamba3Config, tensors: Mapping[str, Tensor], dtype: torch.dtype | None = None
+        cls,
+        config: Mamba3Config,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype | None = None,
+        packings: Mapping[str, Packing] | None = None,
     ) -> Mamba3LM:
-        """Build a model on these very tensors, where they are. Only a change of dtype copies one."""
+        """Build a model on these very tensors, where they are. Only a change of dtype copies one.
+
+        `packings` describes the quantised matrices, as a bundle's manifest does. They stay quantised.
+        """
         check_dtype(dtype)
-        return cls._assemble(config, tensors, dtype, copy=False)
+        return cls._assemble(config, tensors, dtype, copy=False, packings=packings)
 
     @classmethod
     def _assemble(
-        cls, config: Mamba3Config, tensors: Mapping[str, Tensor], dtype: torch.dtype | None, copy: bool
+        cls,
+        config: Mamba3Config,
+        tensors: Mapping[str, Tensor],
+        dtype: torch.dtype | None,
+        copy: bool,
+        packings: Mapping[str, Packing] | None = None,
     ) -> Mamba3LM:
         model = cls(config, device="meta")
-        fill(model, tensors, dtype, copy)
+        for name, packing in (packings or {}).items():
+            weight = QuantizedWeight.from_stored(name, packing, tensors)
+            dtype = dtype or weight.dtype
+            put_weight(model, name, weight.to(dtype))
+        model._tie()
+        packed = dict(model.named_buffers(remove_duplicate=False))
+        fill(model, {name: x for name, x in tensors.items() if name not in packed}, dtype, copy)
         model._tie()
         return model.eval()
 
@@ -189,7 +218,7 @@ class Mamba3LM(nn.Module):
         for name, blank in Mamba3LM(self.config, device="meta").named_modules():
             if not name or (part := parts.get(name)) is None:  # its weights will be missed
                 continue
-            if type(part).forward is not type(blank).forward:
+            if type(part).forward is not type(blank).forward and type(part) not in QUANTIZED_LAYERS:
                 raise ValueError(
                     f"{name} is a {type(part).__name__}, and the config describes a {type(blank).__name__}: "
                     "undo that or, for an adapter, call merge_lora first"
@@ -202,6 +231,11 @@ class Mamba3LM(nn.Module):
 
         The tokenizer files that the model was loaded with go there too, unless it has a tokenizer already.
         """
+        if quantized_weights(self):
+            raise ValueError(
+                f"nothing was saved to {folder}: a checkpoint can't hold quantised weights, so start from "
+                "the checkpoint that the bundle was exported from"
+            )
         blanks = dict(Mamba3LM(self.config, device="meta").named_parameters())
         tensors = self.state_dict()
         try:  # what could not be loaded again must not replace what can

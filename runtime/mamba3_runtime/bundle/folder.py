@@ -104,8 +104,9 @@ def view_tensors(data: Any) -> dict[str, np.ndarray]:
     """The weights as views of their file's content, which safetensors would copy. bf16 comes as int16."""
     header, start = _header(data)
     header.pop("__metadata__", None)
+    dtypes = _DTYPES | {"U8": np.uint8}
     return {
-        name: np.ndarray(entry["shape"], _DTYPES[entry["dtype"]], data, start + entry["data_offsets"][0])
+        name: np.ndarray(entry["shape"], dtypes[entry["dtype"]], data, start + entry["data_offsets"][0])
         for name, entry in header.items()
     }
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from mamba3_files import atomic_file, read_json
 from mamba3_plugins.pools import Layout, PlainLayout, RingLayout
+from mamba3_plugins.quantized import MODES, Packing
 from mamba3_plugins.scan.shape import ITEM_BYTES, LayerShape
 from mamba3_plugins.state import StateSpec
 from mamba3_plugins.tensors import Framing, TensorSpec
@@ -23,7 +24,9 @@ from mamba3_runtime.bundle.records import parse_record
 from mamba3_runtime.errors import BundleError
 from mamba3_runtime.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2  # only a manifest with `framing` has it, so that release 0.1.0 opens every other
+FORMAT_VERSION = (
+    3  # a manifest gets the lowest that describes it, so that earlier releases open what they can
+)
 MANIFEST = "manifest.json"
 WEIGHTS = "weights.safetensors"
 GRAPH = "model.onnx"
@@ -73,6 +76,19 @@ class TokenizerSpec:
 
 
 @dataclass(frozen=True)
+class Quantization:
+    """Which matrices are stored in 8 or 4 bits, and how far that moved the model's outputs."""
+
+    mode: str  # "int8" or "int4"
+    weights: dict[str, Packing]
+    cost: dict[str, float] = field(default_factory=dict)  # by the name of the measure
+
+    def __post_init__(self) -> None:
+        if self.mode not in MODES:
+            raise ValueError(f"mode must be one of {tuple(MODES)}, not {self.mode!r}")
+
+
+@dataclass(frozen=True)
 class FileSpec:
     size: int
     sha256: str
@@ -95,6 +111,7 @@ class Manifest:
     whole_calls: bool = False  # whether a frame's result depends on the rest of its call, which is never cut
     min_frames: int = 1  # the shortest call that the module accepts
     framing: Framing | None = None  # if a stream's arrays differ from the graphs' `inputs` and `outputs`
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in KINDS:
@@ -123,6 +140,11 @@ class Manifest:
         inputs = (TensorSpec("input_ids", "int64"),)
         outputs = (TensorSpec("logits", "float32", (padded_vocab_size,)),)
         return cls(LANGUAGE_MODEL, dtype, inputs, outputs, tuple(layers), config, vocab_size)
+
+    @property
+    def packings(self) -> dict[str, Packing]:
+        """The quantised matrices by name, if there are any."""
+        return self.quantization.weights if self.quantization else {}
 
     @property
     def timed_input(self) -> str:
@@ -185,7 +207,8 @@ def write_manifest(folder: Path, manifest: Manifest, tokenizer: Tokenizer | None
         raise BundleError(f"{folder / WEIGHTS} must be written before the manifest")
     mark = fingerprint(files[WEIGHTS].sha256, manifest.layers)
     manifest = dataclasses.replace(manifest, tokenizer=spec, files=files, fingerprint=mark)
-    record = {"format_version": 2 if manifest.framing else 1, **_as_json(manifest)}
+    version = 3 if manifest.quantization else 2 if manifest.framing else 1
+    record = {"format_version": version, **_as_json(manifest)}
     with atomic_file(folder / MANIFEST) as temporary:
         temporary.write_text(json.dumps(record | {"checksum": _digest(record)}, indent=1) + "\n")
     return manifest
@@ -235,8 +258,9 @@ def _digest(value: Any) -> str:
 
 
 def _as_json(record: Any) -> dict[str, Any]:
-    """Leaves out a Mamba-3 layer's empty `state`, which would change the fingerprints of released bundles."""
-    return dataclasses.asdict(record, dict_factory=lambda items: dict(x for x in items if x != ("state", ())))
+    """Leaves out unused keys that would change the fingerprints and manifests of earlier versions."""
+    unused = ("state", ()), ("quantization", None)
+    return dataclasses.asdict(record, dict_factory=lambda items: dict(x for x in items if x not in unused))
 
 
 def describe_file(file: IO[bytes], copy: IO[bytes] | None = None) -> FileSpec:

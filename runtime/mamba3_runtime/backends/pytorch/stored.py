@@ -21,7 +21,7 @@ from mamba3_runtime.text.tokenizer import FileTokenizer, Tokenizer
 def stored_weights(bundle: Bundle) -> dict[str, Tensor]:
     """The checked weights, on a private copy of their file."""
     tensors = {name: torch.from_numpy(x) for name, x in view_tensors(bundle.map(WEIGHTS)).items()}
-    return {name: x if x.is_floating_point() else x.view(torch.bfloat16) for name, x in tensors.items()}
+    return {name: x.view(torch.bfloat16) if x.dtype == torch.int16 else x for name, x in tensors.items()}
 
 
 def is_bundle(source: str | os.PathLike[str]) -> bool:
@@ -43,7 +43,7 @@ def load_language_model(
     config, tokenizer = Mamba3Config.from_dict(bundle.manifest.config, a_activation), bundle.tokenizer()
     if tokenizer is not None and (not tokenizer.files or config.tokenizer == "bytes"):
         config = replace(config, tokenizer=None if tokenizer.files else tokenizer.name)
-    model = Mamba3LM.from_weights(config, stored_weights(bundle), dtype)
+    model = Mamba3LM.from_weights(config, stored_weights(bundle), dtype, bundle.manifest.packings)
     if tokenizer is not None and tokenizer.files:
         model.tokenizer_files = TokenizerFiles(_self_contained(tokenizer), config.tokenizer)
     return model
