@@ -143,6 +143,20 @@ def _heads(m, x):
     return h[:, -1], hidden[-1], cell[0], pooled, h.max(1).values, h.amin(1), h.sum((1, 2))
 
 
+def _statistics(m, x):
+    h = m.mix(m.conv(x))
+    variance, mean = torch.var_mean(h, dim=-1, unbiased=False)
+    spreads = (h + 100).std(2), h.var((1, 2), correction=2, keepdim=True), torch.std_mean(h, 2, False)[0]
+    norms = h.norm(dim=-1), torch.linalg.vector_norm(h, 1, 2), torch.linalg.norm(h, dim=2, keepdim=True)
+    pools = F.avg_pool1d(h, h.shape[-1]), F.max_pool1d(h, h.size(2)), F.avg_pool2d(h[:, None], h.shape[1:])
+    return variance, mean, *spreads, *norms, *pools
+
+
+def _interpolated(m, x):
+    h = F.interpolate(m.mix(x), scale_factor=3, mode="linear")
+    return F.interpolate(h[:, None], scale_factor=(2, 2.0), mode="bilinear", align_corners=False)
+
+
 def _in_place(m, x):
     h = F.relu(m.conv(torch.cat([x.new_zeros(x.shape[0], 8, 2), x], 2)), inplace=True)
     h += x
@@ -214,6 +228,13 @@ SPELLINGS = {
     ),
     "cumulative_norm": lambda: Net(_cumulative_norm),
     "heads": lambda: Net(_heads, conv=nn.Conv1d(8, 8, 5, 2, 2), lstm=nn.LSTM(8, 4, 2, batch_first=True)),
+    "statistics": lambda: Net(_statistics, conv=nn.Conv1d(8, 8, 5, 2, 2)),
+    "interpolated": lambda: Net(_interpolated),
+    "projected": lambda: Net(
+        lambda m, x: (m.mixer((y := m.lstm(m.conv(x).transpose(1, 2)))[0]), y[1][0][0], y[1][1][1]),
+        conv=nn.Conv1d(8, 8, 3, padding=1),
+        lstm=nn.LSTM(8, 12, 2, proj_size=8, batch_first=True),
+    ),
     "joined": lambda: Net(_joined),
     "in_place": lambda: Net(_in_place, conv=nn.Conv1d(8, 8, 3)),
     "elman": lambda: Net(

@@ -56,18 +56,23 @@ def _recurrent(
     initial, count = list(initial) if kind == "lstm" else [initial], len(weights) // layers
     if bidirectional or not all(isinstance(x, Tensor) for x in initial):
         raise Unsupported("a recurrent layer that is bidirectional, or starts from a result over time")
-    if count % 2:
-        raise Unsupported("an LSTM with proj_size")
     input = piece.delayed(input)
     x, within = piece.clean(input), piece.within(input.span)
     x = x.transpose(0, 1) if batch_first else x
-    layout = replace(out, shape=(1, out.shape[1 - out.axis], out.shape[2]), axis=0, batch=1)
+    width = initial[-1].shape[2]
+    layout = replace(out, shape=(1, out.shape[1 - out.axis], width), axis=0, batch=1)
+    outputs = replace(layout, shape=(*layout.shape[:2], out.shape[2]))
+    if count % 2:
+        # An LSTM with proj_size carries its state before the projection, and so can start only from zeros.
+        initial[0] = torch.zeros_like(initial[1])
     finals: list[list[Summary]] = [[], []]
     for layer in range(layers):
         own = list(weights[layer * count : (layer + 1) * count])
+        if (projection := own.pop() if count % 2 else None) is not None:
+            own[1] = own[1] @ projection
         own += [] if has_biases else [own[0].new_zeros(len(own[0]))] * 2
         if within is not None and kind in _HOLD:
-            gates = torch.cat([own[0].new_full((out.shape[2], 1), _SATURATED * sign) for sign in _HOLD[kind]])
+            gates = torch.cat([own[0].new_full((width, 1), _SATURATED * sign) for sign in _HOLD[kind]])
             own[0] = torch.cat([own[0], gates], 1)
             x = torch.cat([x, layout.along((~within).float()).expand(*x.shape[:2], 1)], 2)
         # The state is kept relative to the initial one, so that a new stream's is zero.
@@ -76,8 +81,9 @@ def _recurrent(
         x, cell = (_operator if torch.compiler.is_exporting() else _steps)(kind, x, state[0], state[-1], own)
         for name, after, start in zip(names, (x[-1], cell), initial, strict=False):
             piece.write(name, layout.collect((after - start[layer])[None], piece.streams))
+        x = x if projection is None else x @ projection.T
         if piece.wanted[1]:
-            finals[0].append(last_frame(piece, Timed(x, layout, input.delay)))
+            finals[0].append(last_frame(piece, Timed(x, outputs, input.delay)))
         finals[1].append(Summary(cell[None], frozenset([input.span])))
     results = [replace(own[0], x=torch.cat([one.x for one in own])) if own else None for own in finals]
     return [Timed(x.transpose(0, 1) if batch_first else x, out, input.delay), *results[: len(initial)]]

@@ -137,6 +137,23 @@ def _diff(input: Tensor, n: int = 1, dim: int = -1, prepend: Any = None, append:
     return input
 
 
+def _interpolate(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", **options: Any
+) -> Any:
+    """Linear upsampling by whole factors, as a weighted sum of each frame and its two neighbours."""
+    factors = each(scale_factor or 0, input.ndim - 2)
+    if "linear" not in mode or options.get("align_corners") or any(n < 1 or n % 1 for n in factors):
+        return NotImplemented
+    for axis, factor in enumerate(map(int, factors), 2):
+        if factor > 1:
+            moved = input.movedim(axis, -1)
+            rows = F.pad(moved.flatten(1, -2), (1, 1), "replicate").unfold(-1, 3, 1)
+            at = (torch.arange(factor) + 0.5) / factor - 0.5
+            weights = torch.stack([(-at).clamp(min=0), 1 - at.abs(), at.clamp(min=0)])
+            input = (rows @ weights).flatten(-2).unflatten(1, moved.shape[1:-1]).movedim(-1, axis)
+    return input
+
+
 def _index(x: Tensor, axis: int, index: int | slice) -> Tensor:
     return x[(*[slice(None)] * (axis % x.ndim), index)]
 
@@ -163,6 +180,7 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "istft": _istft,
     "fold": _fold,
     "diff": _diff,
+    "interpolate": _interpolate,
     "squeeze": _squeeze,
     "view": lambda x, *shape: NotImplemented if isinstance(shape[0], torch.dtype) else x.reshape(*shape),
     "view_as": lambda x, other: x.reshape(other.shape),

@@ -44,7 +44,7 @@ def _count(piece: Piece, span: Span) -> Tensor:
     return (taken if end is None else torch.minimum(taken, end - first)).clamp(min=0)
 
 
-def _reduce(
+def pool(
     kind: str, piece: Piece, out: Any, input: Timed, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
     layout, dim, keepdim = input.layout, options.get("axis", dim), options.get("keepdims", keepdim)
@@ -72,6 +72,55 @@ def _reduce(
         x = (sign * most).to(input.x.dtype)
     result = Summary(x if keepdim else x.squeeze(axes), frozenset([input.span]))
     return [result, None] if kind in ("max", "min") else result  # the indices are not carried
+
+
+def _spread(
+    kind: str,
+    piece: Piece,
+    out: Any,
+    input: Timed,
+    dim: Any = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+    *,
+    correction: float | None = None,
+) -> Any:
+    """The variance or standard deviation. Squares are taken about the mean so far, so that none cancel."""
+    if out is not None or isinstance(dim, bool) or not isinstance(dim, int | tuple | list):
+        return NotImplemented
+    input = piece.delayed(input)
+    layout, mean = input.layout, pool("mean", piece, None, input, dim, True)
+    axes = sorted(axis % len(layout.shape) for axis in each(dim, 1))
+    width = math.prod(layout.shape[axis] for axis in axes)
+    count = _count(piece, input.span)
+    earlier = torch.minimum(count, -piece.first(input.span)).clamp(min=0)
+    name, before = piece.read("mean", tuple(layout.collect(mean.x, piece.streams).shape[1:]))
+    piece.write(name, layout.collect(mean.x, piece.streams))
+    squares = piece.clean(replace(input, x=input.x - mean.x)).square().sum(axes, keepdim=True)
+    squares = squares + (mean.x - layout.spread(before)).square() * layout.along(earlier * width)
+    total = layout.spread(_accumulate(piece, layout.collect(squares, piece.streams))[1])
+    freedom = layout.along(count * width - (int(unbiased) if correction is None else correction))
+    variance = (total / freedom).masked_fill(freedom <= 0, 0)
+    results = [variance.sqrt() if kind.startswith("std") else variance, mean.x][: 1 + kind.endswith("mean")]
+    return [replace(mean, x=x if keepdim else x.squeeze(axes)) for x in results]
+
+
+def _norm(
+    piece: Piece,
+    out: Any,
+    input: Timed,
+    p: Any = None,
+    dim: Any = None,
+    keepdim: bool = False,
+    **options: Any,
+) -> Any:
+    """A vector's 1-norm or 2-norm."""
+    power = {None: 2, "fro": 2, 2: 2, 1: 1}.get(options.get("ord", p))
+    if out is not None or not power or dim is None or len(each(dim, 1)) > 1:
+        return NotImplemented
+    input = piece.delayed(input)
+    total = pool("sum", piece, None, replace(input, x=input.x.abs() ** power), dim, keepdim)
+    return replace(total, x=total.x ** (1 / power))
 
 
 def divide_by_length(piece: Piece, total: Summary, length: Size) -> Summary:
@@ -113,5 +162,7 @@ def arange(piece: Piece, out: Layout, *args: Any, dtype: Any = None, **options: 
 
 RULES: dict[str, Callable[..., Any]] = {
     "cumsum": _cumsum,
-    **{kind: partial(_reduce, kind) for kind in ("sum", "mean", "amax", "amin", "max", "min")},
+    **{kind: partial(pool, kind) for kind in ("sum", "mean", "amax", "amin", "max", "min")},
+    **{kind: partial(_spread, kind) for kind in ("var", "std", "var_mean", "std_mean")},
+    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm"), _norm),
 }

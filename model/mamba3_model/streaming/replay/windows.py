@@ -27,7 +27,7 @@ from mamba3_model.streaming.replay.timeline import (
     Timed,
     Unsupported,
 )
-from mamba3_model.streaming.replay.totals import last_frame
+from mamba3_model.streaming.replay.totals import last_frame, pool
 
 
 def _recorded(size: Any) -> Any:
@@ -199,6 +199,14 @@ def _convolve_transposed(
     return piece.delayed(result, max(result.delay, piece.least_delay(out)))
 
 
+def _pool_all(kind: str, piece: Piece, input: Timed, size: list[Any]) -> Summary:
+    """Pooling whose kernel is the whole of the last axes, time among them."""
+    layout = input.layout
+    if [*map(_recorded, size)] != [*layout.sized(layout.length(piece.recorded_time))[-len(size) :]]:
+        raise Unsupported("")
+    return pool(kind, piece, None, input, [*range(-len(size), 0)], True)
+
+
 def _max_pool(
     rank: int,
     piece: Piece,
@@ -216,18 +224,20 @@ def _max_pool(
     size, stride, padding, dilation = (
         each(x, rank) for x in (kernel_size, stride or kernel_size, padding, dilation)
     )
+    if isinstance(size[axis], Size):
+        return _pool_all("amax", piece, input, size)
     if padding[axis] or ceil_mode:
         input = _with_padding(piece, input, padding[axis], 0, fill=-math.inf)
     padding[axis] = 0
 
-    def pool(x: Tensor) -> Tensor:
+    def largest(x: Tensor) -> Tensor:
         if rank == 2:
             return F.max_pool2d(x, size, stride, padding, dilation, ceil_mode)
         # PyTorch traces max_pool1d for one length only.
         return F.max_pool2d(x.unsqueeze(-2), [1, *size], [1, *stride], 0, [1, *dilation]).squeeze(-2)
 
     return piece.slide(
-        input, out, _any_batch(pool, input), dilation[axis] * (size[axis] - 1) + 1, stride[axis]
+        input, out, _any_batch(largest, input), dilation[axis] * (size[axis] - 1) + 1, stride[axis]
     )
 
 
@@ -246,13 +256,15 @@ def _average_pool(
     if -(axis := input.layout.back) > rank:
         return NotImplemented
     size, stride, padding = (each(x, rank) for x in (kernel_size, stride or kernel_size, padding))
+    if isinstance(size[axis], Size):
+        return _pool_all("mean", piece, input, size)
     left, padding[axis] = padding[axis], 0
     options: Any = (size, stride, padding, ceil_mode, count_include_pad, divisor_override)[: 4 + rank]
-    pool = _any_batch(lambda x: (F.avg_pool1d, F.avg_pool2d)[rank - 1](x, *options), input)
+    average = _any_batch(lambda x: (F.avg_pool1d, F.avg_pool2d)[rank - 1](x, *options), input)
 
     def slide(value: Timed) -> Timed:
         value = _with_padding(piece, value, left, 0) if left or ceil_mode else value
-        return piece.slide(value, out, pool, size[axis], stride[axis])
+        return piece.slide(value, out, average, size[axis], stride[axis])
 
     if divisor_override or (count_include_pad if left else not ceil_mode):
         return slide(input)
