@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from mamba3_export import build, export, load_weights, verify
+from mamba3_export import build, export, load_weights, save_weights, verify
+from mamba3_finetune import add_lora, save_adapter
 from mamba3_plugins.native.cpu.library import SWITCH
 from mamba3_runtime import Runtime, Scheduler
 from tests import standin
@@ -146,6 +147,44 @@ def test_a_bundle_is_verified_and_gives_its_weights_back():
     module.up.weight.data.zero_()
     load_weights(module, causal.bundle("denoiser"))
     assert module.up.weight.equal(causal.make("denoiser").up.weight)
+
+
+def test_a_reload_within_a_hop_keeps_the_frames_that_wait(tmp_path):
+    old, new = causal.make("denoiser"), causal.make("denoiser")
+    new.up.bias.data += 1  # nothing before the overlap-add depends on it
+    save_weights(new, causal.bundle("denoiser"), tmp_path / "new")
+    x = old.example(1, 150)[0].numpy()
+    before, after = (offline(module, x)["output"] for module in (old, new))
+    with Runtime.load(causal.bundle("denoiser"), max_streams=2, device="cpu") as runtime:
+        stream = runtime.open()
+        first = stream.feed(x[:, :61])
+        runtime.reload(tmp_path / "new", keep_state=True)
+        rest, count = np.concatenate([stream.feed(x[:, 61:]), stream.flush()], 1), first.shape[1]
+        assert error(first, before[:, :count]) < 1e-4 < error(before, after)
+        assert error(rest[:, 26:], after[:, count + 26 :]) < 1e-4
+        stream.feed(x[:, :61])
+        runtime.reload(causal.bundle("denoiser"), keep_state=False)
+        assert error(np.concatenate([stream.feed(x), stream.flush()], 1), before) < 1e-4
+
+
+def test_an_adapter_beside_the_base(tmp_path):
+    base, adapted = causal.make("denoiser"), causal.make("denoiser")
+    add_lora(adapted, 2)
+    for name, parameter in adapted.named_parameters():
+        if ".lora_B." in name:
+            nn.init.normal_(parameter)
+    save_adapter(adapted, tmp_path / "adapter")
+    x = base.example(1, 101)[0].numpy()
+    with Runtime.load(causal.bundle("denoiser"), max_streams=2, device="cpu") as runtime:
+        runtime.load_adapter("a", tmp_path / "adapter")
+        streams = {runtime.open(): base, runtime.open(adapter="a"): adapted}
+        pieces = [runtime.feed(dict.fromkeys(streams, part)) for part in np.split(x, [13, 50], 1)]
+        got = [
+            np.concatenate([*(piece[stream] for piece in pieces), stream.flush()], 1) for stream in streams
+        ]
+    assert error(*got) > 1e-3
+    for own, module in zip(got, streams.values(), strict=True):
+        assert error(own, offline(module, x)["output"]) < 1e-4
 
 
 def test_stacked_streams(denoiser):
