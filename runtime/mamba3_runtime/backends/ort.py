@@ -6,12 +6,14 @@ memory safely, and state is copied only when a batch of several streams changes 
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import mmap
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
@@ -27,6 +29,17 @@ from mamba3_runtime.errors import BundleError
 # Each session holds its own copy of the weights. For one stream of a large model, reading them is most of a
 # step's time, so a session for the step graph would double the memory and the loading to save about a tenth.
 LARGE_WEIGHTS_BYTES = 256 << 20
+_sessions: WeakSet[Any] = WeakSet()
+
+
+def _keep_in_child() -> None:
+    """Freeing a session waits for its threads, which a forked child lacks, so there it is never freed."""
+    for session in _sessions:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_in_child)
 
 
 class Stack(NamedTuple):
@@ -226,6 +239,8 @@ def open_session(
     options.enable_cpu_mem_arena = prepare  # it would keep the memory of weights widened for one run
     options.add_session_config_entry("session.disable_prepacking", str(int(not prepare)))
     skipped = [] if prepare else ["ConstantFolding"]
-    return onnxruntime.InferenceSession(
+    session = onnxruntime.InferenceSession(
         graph, options, providers=providers, enable_fallback=0, disabled_optimizers=skipped
     )
+    _sessions.add(session)
+    return session
