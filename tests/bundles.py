@@ -30,12 +30,14 @@ def _root():
     return root
 
 
-def golden_bundle(case, dtype="f32"):
+def golden_bundle(case, dtype="f32", quantize=None):
     """The path of the case's bundle. It has no tokenizer."""
     from mamba3_export import export_checkpoint
 
-    path = _root() / f"{case}-{dtype}"
+    path = _root() / "-".join(filter(None, (case, dtype, quantize)))
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            export_checkpoint(GOLDEN / case, path, dtype=dtype, a_activation=expected(case)[1])
+            export_checkpoint(
+                GOLDEN / case, path, dtype=dtype, quantize=quantize, a_activation=expected(case)[1]
+            )
     return path

@@ -13,6 +13,9 @@ def command(
     checkpoint: Annotated[str, typer.Argument(help="A checkpoint folder, a bundle or a Hugging Face id.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new folder, or a bundle to replace.")],
     dtype: Annotated[str | None, typer.Option(help="f32, f16 or bf16. Default: the checkpoint's.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(help="int8 or int4: store the matrices in that many bits.")
+    ] = None,
     adapter: Annotated[str | None, typer.Option(help="A LoRA adapter to merge into the weights.")] = None,
     a_activation: Annotated[
         str | None, typer.Option(help="heavy_tail or softplus. Default: the config's, else heavy_tail.")
@@ -33,6 +36,7 @@ def command(
             checkpoint,
             output,
             dtype=dtype,
+            quantize=quantize,
             adapter=adapter,
             a_activation=a_activation,
             tokenizer=tokenizer,

@@ -7,15 +7,19 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+from torch import Tensor
+
 from mamba3_export import ExportError
 from mamba3_export.onnx.weights import references
+from mamba3_plugins.quantized import Packing
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import WEIGHTS, Manifest
 
+_QUANTIZED_OTHERWISE = "the model differs in how it is quantised"
 _log = logging.getLogger("mamba3_export")
 
 
@@ -31,13 +35,26 @@ class GraphSource(NamedTuple):
             for name in names:
                 bundle.copy(name, folder)
         elif self.required:
-            raise ExportError(
-                f"no bundle was written: the graphs of {bundle.path} do not fit, since {reason}. Only the "
-                "values of weights may change; for any other change, export without reusing graphs"
-            )
+            raise self._misfit(reason)
         else:
             _log.info("The graphs of %s do not fit, since %s", bundle.path, reason)
         return reason is None
+
+    def packings(self, weights: Mapping[str, Tensor], mode: str) -> dict[str, Packing]:
+        """How the graphs expect a module's weights to be quantised, which saves a trace."""
+        old = Bundle(self.bundle).manifest.quantization
+        if old is None or old.mode != mode:
+            raise self._misfit(_QUANTIZED_OTHERWISE)
+        for name, packing in old.weights.items():
+            if name not in weights or weights[name].shape != (packing.rows, packing.columns):
+                raise self._misfit(f"{name} is missing, or has another shape")
+        return old.weights
+
+    def _misfit(self, reason: str) -> ExportError:
+        return ExportError(
+            f"no bundle was written: the graphs of {self.bundle} do not fit, since {reason}. Only the "
+            "values of weights may change; for any other change, export without reusing graphs"
+        )
 
 
 def _difference(bundle: Bundle, names: Collection[str], folder: Path, new: Manifest) -> str | None:
@@ -45,6 +62,8 @@ def _difference(bundle: Bundle, names: Collection[str], folder: Path, new: Manif
     for key in ("kind", "dtype", "inputs", "outputs", "layers", "vocab_size", "whole_calls", "framing"):
         if getattr(old, key) != getattr(new, key):
             return f"the model differs in its {key}"
+    if old.packings != new.packings:
+        return _QUANTIZED_OTHERWISE
     if missing := sorted(set(names) - old.files.keys()):
         return f"it has no {missing[0]}"
     before, after = (_layout(place / WEIGHTS) for place in (bundle.path, folder))

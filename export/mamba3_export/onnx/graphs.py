@@ -10,7 +10,7 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
 
-from mamba3_export.onnx import scan
+from mamba3_export.onnx import quantized, scan
 from mamba3_export.onnx.builder import Builder, Value
 from mamba3_export.tensorrt import plugins
 from mamba3_export.trace.exportable import Exportable
@@ -18,6 +18,7 @@ from mamba3_export.trace.translations import DOMAIN, LAYER
 from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, STEP_GRAPH
 
 _FLOAT = ir.DataType.FLOAT
+_NARROW = ir.DataType.FLOAT16, ir.DataType.BFLOAT16
 _IR_VERSION = 10  # the newest that TensorRT 10.3 knows
 Lowering = Callable[[Builder, scan.Operands], tuple[Value, scan.State]]
 
@@ -35,7 +36,7 @@ class Recipe:
 RECIPES = {
     GRAPH: Recipe(scan.chunked),
     STEP_GRAPH: Recipe(scan.step, time=1),
-    PLUGIN_GRAPH: Recipe(None, multiplies=(ir.DataType.FLOAT16, ir.DataType.BFLOAT16)),
+    PLUGIN_GRAPH: Recipe(None, multiplies=_NARROW),
 }
 
 
@@ -44,11 +45,17 @@ def write_graph(
 ) -> None:
     model = traced.clone()
     graph, manifest = model.graph, source.manifest
+    if dequantizes := bool(manifest.quantization) and recipe.lower is None:
+        quantized.raise_opset(model)
+    for name, packing in manifest.packings.items():
+        quantized.lower(graph, name, packing)
     for name, stored in weights.items():
         if weight := graph.initializers.get(name):
             weight.const_value, weight.dtype = stored, stored.dtype
-            if stored.dtype != _FLOAT:
+            if stored.dtype in _NARROW:
                 _widen(weight, recipe)
+    if dequantizes:
+        quantized.dequantize_products(model, recipe.multiplies)
     for_plugins = {}
     for count, node in enumerate([node for node in graph if (node.domain, node.op_type) == (DOMAIN, LAYER)]):
         # A layer that carries state reads it from the graph's inputs, and any other from zeros.

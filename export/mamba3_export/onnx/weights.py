@@ -34,10 +34,10 @@ def references(path: Path) -> dict[str, ir.ExternalTensor]:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
         start = file.tell()
     header.pop("__metadata__", None)
-    tensors = {}
+    tensors, types = {}, ONNX_TYPES | {"u8": ir.DataType.UINT8}
     for name, entry in header.items():
         first, last = entry["data_offsets"]
-        dtype, shape = ONNX_TYPES[entry["dtype"].lower()], ir.Shape(entry["shape"])
+        dtype, shape = types[entry["dtype"].lower()], ir.Shape(entry["shape"])
         tensors[name] = ir.ExternalTensor(
             path.name, start + first, last - first, dtype, shape=shape, name=name
         )

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 import warnings
 from abc import ABC, abstractmethod
 
 import torch
 
 from mamba3_model import Mamba3LM
+from mamba3_model.checkpoint.quantizer import stored_tensors
 from mamba3_model.layers.checks import forward_is_altered
+from mamba3_model.layers.quantized import quantized_weights
 from mamba3_model.streaming.analysis import DTYPES, ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.explicit_state import ExplicitState
 from mamba3_model.streaming.signature import Tensors
 from mamba3_runtime.backends.pytorch.live import language_manifest, module_manifest
-from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.bundle.manifest import Manifest, Quantization
 
 
 class Exportable(ABC):
@@ -26,6 +29,7 @@ class Exportable(ABC):
 
     def __init__(self, run: ExplicitState, weights: Tensors, manifest: Manifest) -> None:
         self.run, self.module, self.weights, self.manifest = run, run.module, weights, manifest
+        self.weight_names = [*weights]  # as the module has them, which quantising does not change
         self.other_times: list[int] = []  # further lengths to check, at which a user's code may trace wrongly
         self.origins: dict[str, str] = {}  # the line of code behind each traced node, for error messages
 
@@ -63,11 +67,20 @@ class LanguageModel(Exportable):
             message = f"{altered[0]} has a hook or a patched forward, which the bundle leaves out"
             warnings.warn(message, stacklevel=2)  # not an error, since most hooks only observe
         tensors = {name: x.cpu() for name, x in model.state_dict().items()}
-        stored = Mamba3LM.from_weights(config, tensors, DTYPES[dtype])
+        packings = {name: x.packing for name, x in quantized_weights(model).items()}
+        stored = Mamba3LM.from_weights(config, tensors, DTYPES[dtype], packings)
         weights = {name: parameter.detach() for name, parameter in stored.named_parameters()}
+        packed = quantized_weights(stored)
+        weights |= {name: x.dequantize(dtype=torch.float32) for name, x in packed.items()}
         uses = [Use(layer.name, index) for index, layer in enumerate(manifest.layers)]
         copy = Mamba3LM.from_weights(config, weights, torch.float32).eval()
         super().__init__(ExplicitState(copy, uses, "input_ids", self._forward), weights, manifest)
+        if packed:  # a quantised bundle's model keeps its codes
+            mode = f"int{min(x.bits for x in packings.values())}"
+            self.weights = {name: x for name, x in weights.items() if name not in packed} | stored_tensors(
+                packed
+            )
+            self.manifest = dataclasses.replace(manifest, quantization=Quantization(mode, packings))
         self._generator = torch.Generator().manual_seed(0)
 
     def reuse_graphs(self) -> None:

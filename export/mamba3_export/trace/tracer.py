@@ -111,7 +111,7 @@ def _exporting() -> Iterator[None]:
 def _detach_weights(graph: ir.Graph, source: Exportable) -> list[ir.Value]:
     """Take the weights out of the graph, one value for each stored tensor however many names it has."""
     tensors = source.module.state_dict(keep_vars=True)
-    stored_name = {id(tensors[name]): name for name in source.weights}
+    stored_name = {id(tensors[name]): name for name in source.weight_names}
     weights: dict[str, ir.Value] = {}
     for alias, tensor in tensors.items():
         if (name := stored_name.get(id(tensor))) and (

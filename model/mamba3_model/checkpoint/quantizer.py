@@ -75,8 +75,9 @@ def _quantize_rows(rows: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     def steps(scales: Tensor) -> Tensor:
         return (blocks / scales).round_().clamp_(-zero, zero - 1)
 
-    # Scales are rounded first, so that the codes are chosen for the scales that are stored.
-    tried = [(unclipped * clip).clamp(min=least).to(rows.dtype).float() for clip in _CLIPS[packing.bits]]
+    # Codes are chosen for the scales as stored. Those are bfloat16 values in every type, so all types agree.
+    rounded = ((unclipped * clip).clamp(min=least).bfloat16() for clip in _CLIPS[packing.bits])
+    tried = [x.to(rows.dtype).float() for x in rounded]
     scales = tried[0]
     if len(tried) > 1:
         errors = torch.stack([steps(s).mul_(s).sub_(blocks).norm(dim=-1, keepdim=True) for s in tried])

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from mamba3_model import Mamba3
 from mamba3_model.layers.interception import intercepted
+from mamba3_model.layers.quantized import quantized_weights
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.carried_state import Use
@@ -64,7 +65,8 @@ def own_dtype(module: nn.Module) -> str:
             f"{type(module).__name__} holds no mamba3_model.Mamba3 layer; "
             "if it has mamba_ssm's, call mamba3_model.convert on it first"
         )
-    return gpu.DTYPES.get(next(layer.in_proj.parameters()).dtype, "f32")
+    weights = *quantized_weights(layer.in_proj).values(), *layer.in_proj.parameters()
+    return gpu.DTYPES.get(weights[0].dtype, "f32")
 
 
 class ModuleAnalysis:

@@ -69,7 +69,7 @@ def edited(path, value):
 @pytest.mark.parametrize(
     ("path", "value", "message"),
     [
-        (["format_version"], 3, "version 3.*upgrade"),
+        (["format_version"], 4, "version 4.*upgrade"),
         (["format_version"], "1", "format_version"),
         (["layers"], ..., "missing required field `layers`"),
         (["layers", 0, "shape", "heads"], "2", r"layers\[0\].shape.heads: Expected `int`"),
