@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -24,7 +25,8 @@ from mamba3_model.streaming.analysis import DTYPES, summary
 from mamba3_model.streaming.signature import Tensors
 from mamba3_model.streaming.tolerance import perturb
 from mamba3_plugins.scan.shape import A_ACTIVATIONS
-from mamba3_runtime.backends.ort import open_session
+from mamba3_runtime.backends.ort import CPU_PROVIDERS, open_session
+from mamba3_runtime.bundle.manifest import WEIGHTS
 
 _log = logging.getLogger("mamba3_export")
 
@@ -96,11 +98,13 @@ def _shrinkage(usual: Tensor, found: Tensor, dtype: str) -> float:
 
 def check_graph(source: Exportable, path: Path, trials: list[Trial]) -> float:
     """Run the graph as the runtime will, and return the error in the first output of the first trial."""
-    session, errors = None, []
+    session, errors, weights = None, [], np.memmap(path.with_name(WEIGHTS), mode="c")
     for inputs, outputs, bounds in trials:
         size = f"(batch, time) = {tuple(inputs[source.manifest.timed_input].shape[:2])}"
         try:
-            session = session or open_session(path, ["CPUExecutionProvider"], prepare=not source.brief)
+            session = session or open_session(
+                path.read_bytes(), CPU_PROVIDERS, weights, prepare=not source.brief
+            )
             results = session.run(list(outputs), {name: x.numpy() for name, x in inputs.items()})
         except Exception as failure:  # ONNX Runtime's errors share no narrower base class
             named = (source.origins.get(word) for word in re.findall(r"\w+", str(failure)))

@@ -19,9 +19,12 @@ import numpy as np
 import onnxruntime
 
 from mamba3_files.adapters import Base, Factors
+from mamba3_plugins.native.cpu.proto import BFLOAT16, FLOAT, FLOAT16, N_BITS, UINT8
 from mamba3_plugins.pools import Layout, Pool
+from mamba3_plugins.quantized import CODES
 from mamba3_runtime.backends.base import Backend, Batch
-from mamba3_runtime.backends.ort_adapters import AdaptedSession, describe
+from mamba3_runtime.backends.ort_adapters import EMBEDDING, AdaptedSession, describe
+from mamba3_runtime.backends.ort_quantized import in_nibbles
 from mamba3_runtime.bundle.folder import Bundle, view_tensors
 from mamba3_runtime.bundle.manifest import GRAPH, LANGUAGE_MODEL, STEP_GRAPH, WEIGHTS
 from mamba3_runtime.errors import BundleError
@@ -29,6 +32,7 @@ from mamba3_runtime.errors import BundleError
 # Each session holds its own copy of the weights. For one stream of a large model, reading them is most of a
 # step's time, so a session for the step graph would double the memory and the loading to save about a tenth.
 LARGE_WEIGHTS_BYTES = 256 << 20
+CPU_PROVIDERS = ["CPUExecutionProvider"]
 _sessions: WeakSet[Any] = WeakSet()
 
 
@@ -159,8 +163,8 @@ class OrtBackend(Backend):
 
     def _open_sessions(self, bundle: Bundle) -> None:
         # ONNX Runtime 1.30 would keep a copy of the embedding table in each session.
-        tables = ["backbone.embedding.weight"] if self.manifest.kind == LANGUAGE_MODEL else []
-        self._shared = shared_weights(self._weights, tables)
+        table = f"{EMBEDDING}.{CODES}" if self.manifest.quantization else EMBEDDING
+        self._shared = shared_weights(self._weights, [table] if self.manifest.kind == LANGUAGE_MODEL else [])
         self._scan = self._open(bundle, GRAPH)
         weight_bound = self.device == "cpu" and self.slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
         skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
@@ -194,7 +198,7 @@ class OrtBackend(Backend):
         return graph
 
     def _session(self, graph: bytes, few_shapes: bool = False) -> Any:
-        return open_session(graph, ["CPUExecutionProvider"], self._weights, self._shared, few_shapes)
+        return open_session(graph, CPU_PROVIDERS, self._weights, self._shared, few_shapes)
 
     def _execute(self, session: Any, feeds: dict[str, np.ndarray], state: list[Any]) -> tuple[list, list]:
         feeds = feeds | dict(zip(self._state, state, strict=True))
@@ -204,7 +208,8 @@ class OrtBackend(Backend):
 
 def shared_weights(weights: Any, names: Iterable[str]) -> dict[str, Any]:
     """These tensors of the weights file's content, as values that a session reads in place."""
-    tensors, types = view_tensors(weights), {"float32": 1, "float16": 10, "int16": 16}  # the last is bfloat16
+    tensors = view_tensors(weights)
+    types = {"float32": FLOAT, "float16": FLOAT16, "int16": BFLOAT16, "uint8": UINT8}
     view = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     return {name: view(tensors[name], types[tensors[name].dtype.name]) for name in names}
 
@@ -221,6 +226,8 @@ def open_session(
     """A graph that is given as bytes reads `weights`, the weights file's content, and the values in
     `shared`. Both must outlive the session. Without `prepare`, weights are not widened and packed ahead,
     which is faster for a single run. `library` holds custom operators."""
+    if isinstance(graph, bytes) and N_BITS.encode() in graph and providers == CPU_PROVIDERS:
+        graph, prepare = in_nibbles(graph), True  # codes that are not packed ahead are widened by every call
     options = onnxruntime.SessionOptions()
     if weights is not None:
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])

@@ -6,41 +6,65 @@ the rank, and a row's mask picks its own. So loading an adapter changes no sessi
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from mamba3_files.adapters import Base, Factors, sample_places
-from mamba3_plugins.native.cpu.proto import FLOAT, FLOAT16, INT_ATTRIBUTE, LINEAR, Index, numbers, parse_model
+from mamba3_plugins.native.cpu.proto import (
+    BOOL,
+    FLOAT,
+    FLOAT16,
+    INT64,
+    LINEAR,
+    N_BITS,
+    Adder,
+    Index,
+    numbers,
+    parse_model,
+)
+from mamba3_plugins.quantized import CODES, SCALES, TAIL, Packing
 from mamba3_runtime.bundle.folder import view_tensors, widen
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL, Manifest
 
-_INT64, _BOOL = 7, 9
-_PARTS = {"down": FLOAT, "up": FLOAT, "mask": _BOOL, "shape": _INT64}  # each layer's inputs
+_PARTS = {"down": FLOAT, "up": FLOAT, "mask": BOOL, "shape": INT64}  # each layer's inputs
 _PLAIN = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1}  # Gemm's defaults
 _ZERO = "adapter/zero"
-_EMBEDDING = "backbone.embedding.weight"
+EMBEDDING, _HEAD = "backbone.embedding.weight", "lm_head.weight"
 _Joined = dict[str, tuple[Factors, tuple[int, ...]]]  # by layer, the factors and each adapter's rank
 
 
 def describe(manifest: Manifest, weights: Any) -> Base:
     """A model, from the content of its weights file. Any matrix may be a linear layer's."""
-    tensors, tied = view_tensors(weights), set()
-    if manifest.kind == LANGUAGE_MODEL and "lm_head.weight" not in tensors:
-        tensors["lm_head.weight"], tied = tensors[_EMBEDDING], {"lm_head.weight", _EMBEDDING}
-    linears = {
-        name.removesuffix(".weight"): x.shape
-        for name, x in tensors.items()
-        if name.endswith(".weight") and x.ndim == 2
-    }
+    tensors, packings, tied = view_tensors(weights), manifest.packings, set()
+    shapes = {name: x.shape for name, x in tensors.items() if x.ndim == 2}
+    shapes |= {name: (packing.rows, packing.columns) for name, packing in packings.items()}
+    if manifest.kind == LANGUAGE_MODEL and _HEAD not in shapes:
+        shapes[_HEAD], tied = shapes[EMBEDDING], {_HEAD, EMBEDDING}
+    linears = {name.removesuffix(".weight"): x for name, x in shapes.items() if name.endswith(".weight")}
 
     def sample(name: str) -> list[float]:
+        name = EMBEDDING if name in tied else name
+        if packing := packings.get(name):
+            parts = {part: tensors[f"{name}.{part}"] for part in packing.shapes}
+            return [_weight_at(place, packing, parts) for place in sample_places(math.prod(shapes[name]))]
         x = tensors.get(name, np.zeros(0)).reshape(-1)
         return widen(x[sample_places(x.size)]).tolist()
 
     forms = {layer.shape.a_activation for layer in manifest.layers if layer.shape}
     return Base(linears, tied, "+".join(sorted(forms)), sample)
+
+
+def _weight_at(place: int, packing: Packing, parts: Mapping[str, np.ndarray]) -> float:
+    row, column = divmod(place, packing.columns)
+    if row >= len(parts[CODES]):
+        return widen(parts[TAIL][row - len(parts[CODES]), column, None]).item()
+    block, index = divmod(column, packing.block)
+    byte, shift = divmod(index * packing.bits, 8)
+    code = (int(parts[CODES][row, block, byte]) >> shift) % (1 << packing.bits)
+    return (code - packing.zero) * widen(parts[SCALES][row, block, None]).item()
 
 
 class AdaptedSession:
@@ -92,33 +116,29 @@ def _with_adapters(data: bytes, layers: Mapping[str, Any]) -> tuple[bytes, list[
     model = parse_model(data)
     graph, index, names = model.graph, Index(model.graph), []
     graph.input.add(name=_ZERO).type.tensor_type.elem_type = FLOAT
-    for node in [node for node in graph.node if node.op_type in ("Gemm", LINEAR)]:
+    joins = {node.input[0]: node for node in graph.node if node.op_type == "Concat"}
+    for node in [node for node in graph.node if node.op_type in ("Gemm", LINEAR, N_BITS)]:
         cast = index.made_by(read := node.input[1], "Cast")
         weight = cast.input[0] if cast else read
-        is_linear = node.op_type == LINEAR or _PLAIN | numbers(node) == _PLAIN | {"transB": 1}
-        name = weight.removesuffix(".weight")
+        is_linear = node.op_type != "Gemm" or _PLAIN | numbers(node) == _PLAIN | {"transB": 1}
+        name = weight.removesuffix(f".{CODES}").removesuffix(".weight")
         if is_linear and name in layers and index.uses[weight] == index.uses[read] == 1:
             names.append(name)
             in_f16 = node.op_type == "Gemm" and not cast and index.constants[weight].data_type == FLOAT16
-            _adapt(graph, node, name, in_f16)
+            has_tail = node.op_type == N_BITS and numbers(node)["N"] < layers[name][0]
+            _adapt(graph, node.input[0], joins[node.output[0]] if has_tail else node, name, in_f16)
     return model.SerializeToString(), names
 
 
-def _adapt(graph: Any, linear: Any, name: str, in_f16: bool) -> None:
-    """New nodes go at the end, since ONNX Runtime sorts them."""
-
-    def add(op_type: str, *inputs: str, to: int = 0) -> str:
-        node = graph.node.add(op_type=op_type, input=inputs, output=[f"{name}/{len(graph.node)}"])
-        if to:
-            node.attribute.add(name="to", type=INT_ATTRIBUTE, i=to)
-        return node.output[0]
-
+def _adapt(graph: Any, x: str, linear: Any, name: str, in_f16: bool) -> None:
+    """`linear` is the node that gives the layer's whole product with `x`."""
+    add = Adder(graph, name)
     down, up, mask, shape = inputs = [f"{name}/{part}" for part in _PARTS]
     for value, kind in zip(inputs, _PARTS.values(), strict=True):
         graph.input.add(name=value).type.tensor_type.elem_type = kind
-    x, result, linear.output[0] = linear.input[0], linear.output[0], (plain := f"{name}/plain")
+    result, linear.output[0] = linear.output[0], (plain := f"{name}/plain")
     x = add("Reshape", add("Cast", x, to=FLOAT) if in_f16 else x, shape)  # (rows, time, inputs)
     low = add("Where", mask, add("MatMul", x, add("Transpose", down)), _ZERO)
     delta = add("Reshape", add("MatMul", low, up), add("Shape", plain))
     delta = add("Cast", delta, to=FLOAT16) if in_f16 else delta
-    graph.node.add(op_type="Add", input=[plain, delta], output=[result])
+    add("Add", plain, delta, output=result)

@@ -21,7 +21,7 @@ from mamba3_plugins.native.cpu.fusion import fuse_mixers
 from mamba3_plugins.native.cpu.graph import for_cpu, stored_matrices
 from mamba3_plugins.pools import PLAIN_TAG, Layout, Pool
 from mamba3_plugins.scan.shape import STATE_PARTS
-from mamba3_runtime.backends.ort import OrtBackend, open_session, shared_weights
+from mamba3_runtime.backends.ort import CPU_PROVIDERS, OrtBackend, open_session, shared_weights
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import (
     EXPECTED,
@@ -33,7 +33,6 @@ from mamba3_runtime.bundle.manifest import (
 )
 from mamba3_runtime.errors import BundleError
 
-_PROVIDERS = ["CPUExecutionProvider"]
 _log = logging.getLogger("mamba3_runtime")
 
 
@@ -156,7 +155,7 @@ class KernelBackend(OrtBackend):
         return self._open_fused(fuse_mixers(graph))  # which leaves a layer with an adapter as it is
 
     def _open_fused(self, graph: bytes) -> Any:
-        return open_session(graph, _PROVIDERS, self._weights, self._shared, library=self._kernels.path)
+        return open_session(graph, CPU_PROVIDERS, self._weights, self._shared, library=self._kernels.path)
 
     def _make_pool(self, layouts: list[Layout]) -> Pool:
         return HostPool(layouts, self.slots)
@@ -188,7 +187,7 @@ class KernelBackend(OrtBackend):
         # The standard graph multiplies f16 weights in f16. Export notes the bounds that the model needs.
         dtype, usual = ("f16", 3e-2) if manifest.dtype == "f16" else ("f32", 1e-4)
         bound = 2 * notes.get("bounds", {}).get(dtype, usual)
-        standard = open_session(bundle.read(GRAPH), _PROVIDERS, self._weights, self._shared, prepare=False)
+        standard = open_session(bundle.read(GRAPH), CPU_PROVIDERS, self._weights, self._shared, prepare=False)
 
         streams, time = expected[manifest.timed_input].shape[:2]
         own, self.pool = self.pool, HostPool(self.pool.layouts, streams)

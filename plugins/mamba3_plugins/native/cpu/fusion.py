@@ -9,15 +9,15 @@ import struct
 from typing import Any
 
 from mamba3_plugins.native.cpu.proto import (
-    FLOAT_ATTRIBUTE,
-    INT_ATTRIBUTE,
     LINEAR,
     MIXER,
     Index,
     attributes,
+    linear_inputs,
     numbers,
     parse_model,
     remove_unused,
+    set_numbers,
 )
 from mamba3_plugins.tensorrt.fields import FIELD, NAME, NAMESPACE
 
@@ -31,30 +31,33 @@ def fuse_mixers(cpu_graph: bytes) -> bytes:
         before, after = index.made_by(scan.input[0], LINEAR), readers.get(scan.output[0])
         if not (before and scan.input[0] in readers and after and after.op_type == LINEAR):
             continue
-        (x, in_weight, in_bias), (_, out_weight, out_bias) = (
-            [*node.input, ""][:3] for node in (before, after)
-        )
-        features = index.constants[in_weight].dims[1]
-        x, norm, epsilon = _rms_norm(index, x, features) or (x, "", 0)
+        first, second, features = linear_inputs(before), linear_inputs(after), _features(index, before)
+        x, norm, epsilon = _rms_norm(index, first.x, features) or (first.x, "", 0.0)
         add = readers.get(after.output[0])
         residual = (
-            add is not None
-            and add.op_type == "Add"
-            and x in add.input
-            and index.constants[out_weight].dims[0] == features
+            add is not None and add.op_type == "Add" and x in add.input and index.outputs(after) == features
         )
         last = add if add and residual else after
-        last.input[:] = [x, *scan.input[1:], in_weight, out_weight, norm, in_bias, out_bias]
+        in_bits, out_bits = (numbers(node).get("bits", 0) for node in (before, after))
+        last.input[:] = [x, *scan.input[1:], first.weight, second.weight, norm, first.bias, second.bias]
+        last.input.extend([first.scales, first.tail, second.scales, second.tail])
         last.domain, last.op_type = NAMESPACE, MIXER
+        del last.attribute[:]
         last.attribute.append(attributes(scan)[FIELD])
-        last.attribute.add(name="epsilon", type=FLOAT_ATTRIBUTE, f=epsilon)
-        last.attribute.add(name="residual", type=INT_ATTRIBUTE, i=int(residual))
+        set_numbers(last, epsilon=epsilon, residual=int(residual), in_bits=in_bits, out_bits=out_bits)
         scan.op_type = "Identity"  # nothing reads it now, and it no longer counts as changing the state
     remove_unused(model.graph)
     return model.SerializeToString()
 
 
-def _rms_norm(index: Index, name: str, features: int) -> tuple[str, str, float] | None:
+def _features(index: Index, in_proj: Any) -> int | None:
+    """The number of input features. Codes are padded, so only the tail of a quantised weight tells it."""
+    inputs = linear_inputs(in_proj)
+    floats = inputs.tail if inputs.scales else inputs.weight
+    return index.constants[floats].dims[1] if floats else None
+
+
+def _rms_norm(index: Index, name: str, features: int | None) -> tuple[str, str, float] | None:
     """x, the weight and epsilon, if this value is x / sqrt(mean(x^2) + epsilon) * weight."""
     chain: list[Any] = []
     for op_type, position in (("Mul", 0), ("Div", 1), ("Sqrt", 0), ("Add", 0), ("ReduceMean", 0), ("Pow", 0)):

@@ -1,7 +1,7 @@
 """From a bundle's plugin graph, of any dtype, to the graph that our CPU operators run.
 
 All arithmetic becomes float32, and each linear layer becomes one Mamba3Linear node that reads its weight as
-it is stored.
+it is stored, in floats or quantised.
 """
 
 from __future__ import annotations
@@ -17,16 +17,22 @@ from mamba3_plugins.native.cpu.proto import (
     FLOAT16,
     INT_ATTRIBUTE,
     LINEAR,
+    UINT8,
     Index,
+    LinearInputs,
     attributes,
     bodies,
+    linear_inputs,
     numbers,
     parse_model,
     remove_unused,
+    set_numbers,
 )
+from mamba3_plugins.quantized import CODES, TAIL
 from mamba3_plugins.tensorrt.fields import FIELD, NAME, NAMESPACE, Layer
 
 _NARROW = (FLOAT16, BFLOAT16)
+_UINT4 = 21
 
 
 def for_cpu(plugin_graph: bytes, metadata: Mapping[str, str] | None = None) -> bytes:
@@ -40,9 +46,9 @@ def for_cpu(plugin_graph: bytes, metadata: Mapping[str, str] | None = None) -> b
 
 
 def stored_matrices(graph: bytes) -> list[str]:
-    """The names of the matrices that a graph reads from the weights file."""
-    tensors = parse_model(graph).graph.initializer
-    return [tensor.name for tensor in tensors if tensor.data_location == EXTERNAL and len(tensor.dims) == 2]
+    """The names of the matrices that a graph reads from the weights file, and of their codes."""
+    stored = [x for x in parse_model(graph).graph.initializer if x.data_location == EXTERNAL]
+    return [x.name for x in stored if len(x.dims) == 2 or x.data_type == UINT8]
 
 
 class _Rewriter(Index):
@@ -59,6 +65,7 @@ class _Rewriter(Index):
             NAME: self.scan,
             "Gemm": self.gemm,
             "Cast": self.cast,
+            "Concat": self.concat,
             "Add": self.add,
             "Reshape": self.reshape,
         }
@@ -76,18 +83,42 @@ class _Rewriter(Index):
 
     def gemm(self, node: Any) -> None:
         x, name, *bias = filter(None, node.input)
+        if dequantize := self.made_by(name, "DequantizeLinear"):
+            return self.quantized_gemm(node, dequantize)
         if (weight := self.constants.get(name)) is None or weight.data_type not in (FLOAT, *_NARROW):
             return
         if weight.data_type in _NARROW:
             x = self.widen_input(node)
         given = {"transA": 0, "transB": 0, "alpha": 1, "beta": 1} | numbers(node)
         is_linear = given == {"transA": 0, "transB": 1, "alpha": 1, "beta": 1}
-        if is_linear and all(self.is_bias(one, name) for one in bias):
-            _make_linear(node, [x, name, *bias])
+        if is_linear and all(self.is_bias(one, weight.dims[0]) for one in bias):
+            _make_linear(node, LinearInputs(x, name, *bias))
         elif weight.data_type in _NARROW:
             node.input[1] = f"{node.output[0]}/weight"
             cast = self.graph.node.add(op_type="Cast", input=[name], output=[node.input[1]])
             cast.attribute.add(name="to", type=INT_ATTRIBUTE, i=FLOAT)  # ONNX Runtime sorts the nodes
+
+    def quantized_gemm(self, node: Any, dequantize: Any) -> None:
+        """Export views the codes as a matrix of whole blocks, and pads x to fit. This undoes both."""
+        codes, scales = (self.constants.get(name) for name in dequantize.input[:2])
+        if not (codes and scales and codes.name.endswith(f".{CODES}")):
+            return  # the module's own
+        block = int(numbers(dequantize)["block_size"])
+        if len(codes.dims) == 2:  # a layer that is called twice comes here twice
+            codes.dims[:] = [*scales.dims, block // 2 if codes.data_type == _UINT4 else block]
+            codes.data_type = UINT8
+        if pad := self.made_by(node.input[0], "Pad"):
+            node.input[0] = pad.input[0]
+        inputs = LinearInputs(self.widen_input(node), codes.name, scales=scales.name)
+        _make_linear(node, inputs, bits=8 * codes.dims[2] // block)
+
+    def concat(self, node: Any) -> None:
+        """Export multiplies a quantised weight's tail by itself, and joins the two products."""
+        products = [self.made_by(name, LINEAR) for name in node.input]
+        if len(products) == 2 and all(products) and numbers(node) == {"axis": 1}:
+            main, last = map(linear_inputs, products)
+            if last.weight == main.weight.removesuffix(CODES) + TAIL:
+                _make_linear(node, main._replace(tail=last.weight), **numbers(products[0]))
 
     def cast(self, node: Any) -> None:
         if numbers(node)["to"] == FLOAT and (
@@ -97,16 +128,16 @@ class _Rewriter(Index):
             self.uses[node.input[0]] += self.uses[node.output[0]] - 1
 
     def add(self, node: Any) -> None:
-        """In 16 bits, export adds a layer's bias after its product."""
+        """In 16 bits or fewer, export adds a layer's bias after its product."""
         product, bias = node.input
         linear = self.made_by(product, LINEAR)
         if (
             linear
-            and len(linear.input) == 2
+            and not linear_inputs(linear).bias
             and self.uses[product] == 1
-            and self.is_bias(bias, linear.input[1])
+            and self.is_bias(bias, self.outputs(linear))
         ):
-            _make_linear(node, [*linear.input, bias])
+            _make_linear(node, linear_inputs(linear)._replace(bias=bias), **numbers(linear))
 
     def reshape(self, node: Any) -> None:
         """Export flattens x for Gemm, and reshapes the product to Concat(Shape(x)[:-1], [out])."""
@@ -114,7 +145,7 @@ class _Rewriter(Index):
         if not linear or not sizes or len(sizes.input) != 2 or self.uses[node.input[0]] != 1:
             return
         flat, leading = self.made_by(linear.input[0], "Reshape"), self.made_by(sizes.input[0], "Shape")
-        last, columns = self.constants.get(sizes.input[1]), self.constants[linear.input[1]].dims[0]
+        last, columns = self.constants.get(sizes.input[1]), self.outputs(linear)
         if (
             flat
             and leading
@@ -123,7 +154,7 @@ class _Rewriter(Index):
             and {"start": 0} | numbers(leading) == {"start": 0, "end": -1}
             and last.raw_data == columns.to_bytes(8, "little")
         ):
-            _make_linear(node, [flat.input[0], *linear.input[1:]])
+            _make_linear(node, linear_inputs(linear)._replace(x=flat.input[0]), **numbers(linear))
 
     def widen_input(self, node: Any) -> str:
         """Bypass the cast to 16 bits before a node's first input. Without one, the input is wide by now."""
@@ -132,15 +163,12 @@ class _Rewriter(Index):
             node.input[0] = cast.input[0]
         return node.input[0]
 
-    def is_bias(self, name: str, weight: str) -> bool:
+    def is_bias(self, name: str, outputs: int) -> bool:
         bias = self.constants.get(name)
-        return (
-            bias is not None
-            and bias.data_type == FLOAT
-            and list(bias.dims) == self.constants[weight].dims[:1]
-        )
+        return bias is not None and bias.data_type == FLOAT and list(bias.dims) == [outputs]
 
 
-def _make_linear(node: Any, inputs: list[str]) -> None:
+def _make_linear(node: Any, inputs: LinearInputs, **given: float) -> None:
     node.domain, node.op_type, node.input[:] = NAMESPACE, LINEAR, inputs
     del node.attribute[:]
+    set_numbers(node, **given)

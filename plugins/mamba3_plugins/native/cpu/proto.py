@@ -8,15 +8,17 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from google.protobuf import descriptor_pb2, message_factory
 
 from mamba3_plugins.tensorrt.fields import NAME
 
 LINEAR, MIXER = "Mamba3Linear", "Mamba3Mixer"  # our operators, beside the plugin's own
 STATEFUL = (NAME, MIXER)
-FLOAT, FLOAT16, BFLOAT16 = 1, 10, 16  # of `data_type`
+N_BITS = "MatMulNBits"  # ONNX Runtime's product with a quantised weight
+FLOAT, UINT8, INT64, BOOL, FLOAT16, BFLOAT16 = 1, 2, 7, 9, 10, 16  # of `data_type`
 EXTERNAL = 1  # of `data_location`
 FLOAT_ATTRIBUTE, INT_ATTRIBUTE = 1, 2  # of an attribute's `type`
 
@@ -63,6 +65,20 @@ def parse_model(data: bytes) -> Any:
     return _classes()["mamba3.Model"].FromString(data)
 
 
+class LinearInputs(NamedTuple):
+    """A Mamba3Linear node's inputs. With `scales`, the weight is codes, and the node has their `bits`."""
+
+    x: str
+    weight: str
+    bias: str = ""
+    scales: str = ""
+    tail: str = ""
+
+
+def linear_inputs(node: Any) -> LinearInputs:
+    return LinearInputs(*node.input)
+
+
 class Index:
     """A graph's values by name: its constants, the node that makes each other, and how often each is read."""
 
@@ -77,6 +93,41 @@ class Index:
         """The node that makes this value, or None if it is of another type."""
         node = self.makers.get(name)
         return node if node is not None and node.op_type == op_type else None
+
+    def outputs(self, linear: Any) -> int:
+        """The number of output features of a Mamba3Linear node."""
+        inputs = linear_inputs(linear)
+        return sum(self.constants[name].dims[0] for name in (inputs.weight, inputs.tail) if name)
+
+
+class Adder:
+    """Adds standard nodes to the end of a graph, which ONNX Runtime sorts. New names start with `prefix`."""
+
+    def __init__(self, graph: Any, prefix: str) -> None:
+        self._graph, self._prefix = graph, prefix
+
+    def __call__(self, op_type: str, *inputs: str | np.ndarray, output: str = "", **given: float) -> str:
+        """The new node's output. An input is a value's name, or a float32 or int64 constant."""
+        names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
+        output = output or f"{self._prefix}/{len(self._graph.node)}"
+        set_numbers(self._graph.node.add(op_type=op_type, input=names, output=[output]), **given)
+        return output
+
+    def _constant(self, x: np.ndarray) -> str:
+        name, kind = f"{self._prefix}/constant{len(self._graph.initializer)}", {"f": FLOAT, "i": INT64}
+        self._graph.initializer.add(
+            name=name, dims=x.shape, data_type=kind[x.dtype.kind], raw_data=x.tobytes()
+        )
+        return name
+
+
+def set_numbers(node: Any, **given: float) -> None:
+    """Give a node these attributes, which it must not have yet."""
+    for name, value in given.items():
+        if isinstance(value, float):
+            node.attribute.add(name=name, type=FLOAT_ATTRIBUTE, f=value)
+        else:
+            node.attribute.add(name=name, type=INT_ATTRIBUTE, i=value)
 
 
 def attributes(node: Any) -> dict[str, Any]:
