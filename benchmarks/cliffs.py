@@ -34,6 +34,7 @@ SAMPLERS: dict[str, dict[str, Any]] = {
     "top-k 40, top-p 0.9": {"top_k": 40, "top_p": 0.9},
     "top-p 0.9": {"top_p": 0.9},
 }
+PENALTIES: dict[str, Any] = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "min_p": 0.05}
 F32_BOUND = 1e-4
 REPEATS = 100
 SWAPS = 5
@@ -105,6 +106,25 @@ class LanguageModel:
                 work,
             )
 
+    def penalties(self, name: str, batch: int) -> Rows:
+        """A step after the longest prompt, all of which the repetition penalty remembers."""
+        runtime, prompt = self.runtime, np.array(self.ids)
+        streams, options = [runtime.open() for _ in range(batch)], PENALTIES | {"logit_bias": {1: -100}}
+        samplers = {stream: Sampler(seed=0, **options) for stream in streams}
+        logits, on_host = streams[0].feed(prompt, last_only=True), Sampler(seed=0, **options).start(prompt)
+        streams[0].reset()
+        tokens = {runtime.sample({stream: prompt}, samplers)[stream] for stream in streams}
+        require(name, tokens == {on_host.choose(logits[0], runtime.vocab_size)})
+        inputs = {stream: [1] for stream in streams}
+        greedy = timing.on_host(functools.partial(runtime.sample, inputs), REPEATS)
+        work = functools.partial(runtime.sample, inputs, samplers)
+        yield (
+            Row(name, self.check(name, logits, len(prompt)), timing.on_host(work, REPEATS) - greedy, 0, 0),
+            work,
+        )
+        for stream in streams:
+            stream.close()
+
     def snapshot(self, name: str) -> Rows:
         with self.runtime.open() as stream:
             for token in self.ids[: DECODED - 1]:
@@ -145,6 +165,7 @@ def language_rows(size: str, make: Callable[[], Mamba3LM], wanted: Wanted) -> Ro
     kind = LanguageModel
     jobs: dict[str, tuple[Any, ...]] = {f"decode, batch {n}": (kind.decode, n) for n in BATCHES}
     jobs |= {f"{name}, over greedy": (kind.sampling, options) for name, options in SAMPLERS.items()}
+    jobs |= {f"penalties, batch {n}, over greedy": (kind.penalties, n) for n in (1, max(BATCHES))}
     jobs |= {f"first token after {n} ids": (kind.first_token, n) for n in PROMPTS}
     jobs |= {"snapshot": (kind.snapshot,), "stall to park and restore": (kind.stall,)}
     if jobs := {f"{size} {name}": job for name, job in jobs.items() if wanted(f"{size} {name}")}:

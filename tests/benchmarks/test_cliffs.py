@@ -33,7 +33,7 @@ def test_every_kind_of_row_is_checked_and_timed():
         cliffs.module_training("eager", module, (2, 5), None),
         cliffs.lora("LoRA", tiny_model().bfloat16(), 8),
     ]
-    assert len(rows) == 13 and all(row.error < 1e-2 and row.ours_ms for row, _ in rows)
+    assert len(rows) == 15 and all(row.error < 1e-2 and row.ours_ms for row, _ in rows)
 
 
 def test_a_wrong_result_is_not_timed(monkeypatch):

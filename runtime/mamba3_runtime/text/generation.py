@@ -47,7 +47,7 @@ class Completion:
                 name = "stop" if self._stops else "ignore_eos"
                 raise ValueError(f"{name} can't be used with a schema: the reply ends when its JSON is whole")
             schema.check_stop_ids(self.stop_ids)
-        self._tokenizer, self._decoder = tokenizer, tokenizer.decoder(prompt)
+        self._tokenizer, self._decoder = tokenizer, tokenizer.decoder(() if schema else prompt)
         self._max_tokens = max_tokens
         self._held = ""  # what stop strings are matched against
         self._shown: list[str] = []  # each character of that, or "" for one of a special token

@@ -5,25 +5,27 @@ from __future__ import annotations
 import functools
 import json
 import threading
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
 
+from mamba3_runtime.text.schema_trial import new_matcher, reason, try_in_child
 from mamba3_runtime.text.tokenizer import Tokenizer
 
 MAX_SCHEMA_BYTES = 128 << 10
-CACHED_SCHEMAS = 32
-_LIMITS: dict[str, Any] = {"max_lexer_states": 50_000, "max_grammar_size": 100_000, "verbose_errors": False}
-_LAYOUT = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,20}"}  # bounded, or a model could write spaces for ever
+CACHED_SCHEMAS = 16
+# Masks are computed between a batch's steps, so a reply fails once it has fallen this far behind this pace.
+_SPARE_SECONDS, _SECONDS_A_TOKEN = 1.0, 0.02
 _indexing = threading.Lock()
 
 
 class Schema:
     """A JSON schema, compiled for one tokenizer. Any number of samplers and threads may share it.
 
-    Compiling takes milliseconds as a rule, and seconds for a tokenizer's first schema, so call this in a
-    thread if an event loop is running. The most recently used schemas are not compiled again.
+    Compiling starts a child process, and may take seconds, so call this in a thread if an event loop is
+    running. The most recently used schemas are not compiled again.
 
     Raises:
         ValueError: The schema is too large, has a keyword that is not supported, or can't be satisfied; or
@@ -64,7 +66,7 @@ class Reply:
     def __init__(self, start: Any, vocabulary: _Vocabulary, stop_ids: Collection[int]) -> None:
         self._start, self._end = start, vocabulary.eos_token_id
         self._endings = {*stop_ids, *vocabulary.endings}
-        self._is_ended = False
+        self._is_ended, self._spare_seconds = False, _SPARE_SECONDS
 
     @functools.cached_property
     def _matcher(self) -> Any:
@@ -72,7 +74,7 @@ class Reply:
 
     def mask(self) -> np.ndarray:
         """A bit for each of the tokenizer's ids, lowest first, which is set if it may come next."""
-        bits = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
+        bits = np.frombuffer(bytearray(self._timed(self._matcher.compute_bitmask)), np.uint8)
         byte, bit = divmod(self._end, 8)
         if bits[byte] >> bit & 1:
             bits[byte] ^= 1 << bit
@@ -84,12 +86,23 @@ class Reply:
         if token in self._endings and self._matcher.is_accepting():
             self._is_ended = True
         else:
-            self._matcher.consume_token(token)
+            self._spare_seconds = min(self._spare_seconds + _SECONDS_A_TOKEN, _SPARE_SECONDS)
+            self._timed(self._matcher.consume_token, token)
 
     def is_finished(self) -> bool:
         if self._matcher.is_error():
-            raise ValueError(f"the reply could not be kept to the schema: {_reason(self._matcher)}")
-        return self._is_ended or self._matcher.is_stopped()
+            raise ValueError(f"the reply could not be kept to the schema: {reason(self._matcher)}")
+        if self._is_ended or self._matcher.is_stopped():
+            return True
+        if self._spare_seconds < 0:
+            raise ValueError("the reply could not be kept to the schema: each token takes too long to check")
+        return False
+
+    def _timed(self, method: Callable[..., Any], *arguments: int) -> Any:
+        start = time.thread_time()
+        result = method(*arguments)
+        self._spare_seconds -= time.thread_time() - start
+        return result
 
 
 class _Vocabulary:
@@ -125,25 +138,14 @@ def _compile(text: str, vocabulary: _Vocabulary) -> Any:
     """A matcher at the start of a reply. It is only ever copied."""
     library = _llguidance()
     try:
-        grammar = library.LLMatcher.grammar_from_json_schema(text, overrides=_LAYOUT)
+        return new_matcher(library, try_in_child(library, text), vocabulary.index)
     except ValueError as error:
         raise ValueError(f"the schema can't be used: {error}") from None
-    matcher = library.LLMatcher(
-        vocabulary.index, grammar, log_level=0, limits=library.LLParserLimits(**_LIMITS)
-    )
-    matcher.compute_bitmask()  # which finds a schema that no first token fits
-    if matcher.is_error():
-        raise ValueError(f"the schema can't be used: {_reason(matcher)}")
-    if warnings := matcher.get_grammar_warnings():
-        raise ValueError(f"the schema can't be used: {warnings[0]}")
-    return matcher
 
 
 def _serialize(schema: Any) -> str:
     if not isinstance(schema, Mapping):
         raise ValueError(f"a schema must be a JSON object, not {type(schema).__name__}")
-    if "x-guidance" in schema:  # its options could have keywords ignored, or allow text that is not JSON
-        raise ValueError("the schema can't be used: x-guidance is not supported")
     try:
         text = json.dumps(dict(schema), allow_nan=False, ensure_ascii=False, separators=(",", ":"))
         size = len(text.encode())
@@ -152,10 +154,6 @@ def _serialize(schema: Any) -> str:
     if size > MAX_SCHEMA_BYTES:
         raise ValueError(f"the schema takes {size} bytes, and the limit is {MAX_SCHEMA_BYTES}")
     return text
-
-
-def _reason(matcher: Any) -> str:
-    return matcher.get_error().partition("\n")[0][:500]
 
 
 def _llguidance() -> Any:

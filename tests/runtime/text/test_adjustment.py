@@ -9,7 +9,6 @@ import pytest
 import torch
 from transformers.generation import logits_process as hf
 
-from mamba3_cli import main
 from mamba3_runtime import NonFiniteError, Sampler, Scheduler, generate
 from mamba3_runtime.text.generation import Completion
 from mamba3_runtime.text.sampling import Draw, pick
@@ -229,15 +228,11 @@ def test_generate_and_complete_take_the_stop_options(runtime, monkeypatch):
     assert texts[0] == "" and set(texts[1]) == {"a"}
 
 
-def test_the_command_passes_every_option_on(runtime, capsys):
+def test_the_command_passes_every_option_on(mamba3):
     options = OPTIONS[-1] | {"temperature": 0.8, "seed": 1}
     ids = expected(PROMPT, 30, 1, options)
     flags = [f"--{key.replace('_', '-')}={value}" for key, value in options.items() if key != "logit_bias"]
     flags += ["--logit-bias", "3=2", "--logit-bias", "32=-1.5", "--ignore-eos", f"--stop-token-id={ids[-1]}"]
     command = ["generate", str(TEXT_BUNDLE), "--device=cpu", "--prompt", bytes(PROMPT).decode()]
-    with pytest.raises(SystemExit, match="0"):
-        main([*command, *flags])
-    assert capsys.readouterr().out == bytes(ids[: ids.index(ids[-1])]).decode(errors="replace") + "\n"
-    with pytest.raises(SystemExit, match="1"):
-        main([*command, "--logit-bias", "3:2"])
-    assert "ID=BIAS" in capsys.readouterr().err
+    assert mamba3(*command, *flags)[1] == bytes(ids[: ids.index(ids[-1])]).decode(errors="replace") + "\n"
+    assert "ID=BIAS" in mamba3(*command, "--logit-bias", "3:2")[2]
