@@ -55,10 +55,7 @@ def _subschemas(schema: Any) -> Iterator[dict[str, Any]]:
 def _check_keywords(root: dict[str, Any]) -> None:
     if "x-guidance" in root:  # its options could have keywords ignored, or allow text that is not JSON
         raise ValueError("x-guidance is not supported")
-    characters = 0
     for schema in _subschemas(root):
-        patterns = [schema.get("pattern"), *_typed(schema, "patternProperties", dict)]
-        characters += sum(len(pattern) for pattern in patterns if isinstance(pattern, str))
         required = set(map(str, _typed(schema, "required", list)))
         if isinstance(least := schema.get("minProperties"), int | float) and least > len(required) + 1:
             raise ValueError(
@@ -66,10 +63,18 @@ def _check_keywords(root: dict[str, Any]) -> None:
             )
         for keyword in ("const", "enum", *_BOUNDS):
             _check_numbers(keyword, schema.get(keyword))
-    if characters > MAX_PATTERN_CHARACTERS:
+    if (characters := _pattern_characters(root)) > MAX_PATTERN_CHARACTERS:
         raise ValueError(
             f"its patterns have {characters} characters, and the limit is {MAX_PATTERN_CHARACTERS}"
         )
+
+
+def _pattern_characters(value: Any) -> int:
+    """Counted everywhere, since a reference may point anywhere, even into a `default`."""
+    if isinstance(value, dict):
+        own = sum(map(len, [_typed(value, "pattern", str), *_typed(value, "patternProperties", dict)]))
+        return own + _pattern_characters(list(value.values()))
+    return sum(map(_pattern_characters, value)) if isinstance(value, list) else 0
 
 
 def _check_numbers(keyword: str, value: Any) -> None:

@@ -239,7 +239,7 @@ def chain(length):
         ({"x-guidance": {"lenient": True}, "not": {}}, "x-guidance"),
         (closed(a={"type": "object", "minProperties": 2}), "minProperties"),
         ({"enum": [[2**53 + 1]]}, "enum has 9007199254740993"),
-        ({"pattern": "a?" * 3000}, "patterns have 6000"),
+        ({"$ref": "#/default", "default": {"pattern": "a?" * 3000}}, "patterns have 6000"),
         (chain(1000), "too complex"),  # it would overflow the stack
         ({"pattern": "^((a{1000}){1000}){1000}$", "type": "string"}, "too complex"),
         ({"description": "a" * 200_000}, "limit"),
