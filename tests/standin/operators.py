@@ -24,7 +24,7 @@ HOST_INPUTS = {
     "ReduceMean": [1],
     "Slice": [1, 2, 3, 4],
 }
-ON_SHAPES = {"Concat": lambda *parts, axis: np.concatenate(parts), "Squeeze": np.squeeze}
+ON_SHAPES = {"Concat": lambda *parts, axis: np.concatenate(parts, axis), "Squeeze": np.squeeze}
 
 
 def reads(node):

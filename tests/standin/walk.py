@@ -97,12 +97,13 @@ def submit(stream, work):
 
 
 def load_constants(graph, device):
-    """Each initializer as (tensor, array). Only small integers are also on the host."""
-    constants = {}
+    """Each initializer as (tensor, array). Only integers and a Resize's scales are also on the host."""
+    constants, scales = {}, {x for node in graph.node if node.op_type == "Resize" for x in node.input[1:]}
     for proto in graph.initializer:
         array, dtype = onnx.numpy_helper.to_array(proto), TYPES[proto.data_type]
         data = torch.tensor(array.astype(np.float32) if dtype.is_floating_point else array)
-        constants[proto.name] = data.to(device, dtype), None if dtype.is_floating_point else array
+        on_the_host = proto.name in scales or not dtype.is_floating_point
+        constants[proto.name] = data.to(device, dtype), array if on_the_host else None
     return constants
 
 
