@@ -89,7 +89,7 @@ class Completion:
 
 
 def _check_stop_ids(given: Any) -> frozenset[int]:
-    ids = list(given) if isinstance(given, Iterable) else [None]
+    ids: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(is_whole(token) and token >= 0 for token in ids):
         raise ValueError(f"stop_token_ids must be a list of token ids, not {reprlib.repr(given)}")
     return frozenset(map(int, ids))
