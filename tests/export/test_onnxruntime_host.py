@@ -11,7 +11,7 @@ import pytest
 from mamba3_export.onnxruntime_host import write_host_folder
 from mamba3_runtime.bundle.folder import Bundle
 from tests.bundles import golden_bundle
-from tests.runtime.targets import FORMAT_V1, TEXT_BUNDLE
+from tests.runtime.targets import FORMAT_V1, TEXT_BUNDLE, golden
 from tests.support import LOGITS_BOUND, ROOT, error, expected
 
 
@@ -38,6 +38,14 @@ def test_the_sample_streams_a_language_model_to_its_golden_logits(host, per_call
     done = stream(host, want["input_ids"][0].astype(np.int64).tobytes(), per_call, "2")
     assert done.returncode == 0 and b"microseconds" in done.stderr
     assert error(np.frombuffer(done.stdout, np.float32), want["logits"][0].ravel()) < LOGITS_BOUND["f32"]
+
+
+def test_the_sample_streams_a_quantised_language_model(host, tmp_path):
+    write_host_folder(tmp_path, golden_bundle("siso", quantize="int4"))
+    want = golden("siso", "int4")
+    for per_call in ("1", "100"):
+        done = stream(host, want["input_ids"][0].astype(np.int64).tobytes(), per_call, folder=tmp_path)
+        assert error(np.frombuffer(done.stdout, np.float32), want["logits"][0].ravel()) < LOGITS_BOUND["f32"]
 
 
 def test_the_sample_streams_a_released_16_bit_module(host, tmp_path, mamba3):

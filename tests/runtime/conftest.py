@@ -26,6 +26,6 @@ def runtime(target, cuda):
 
 @pytest.fixture
 def judge(target):
-    judge = Judge(target.dtype)
+    judge = Judge(target.dtype, target.quantize)
     yield judge
     judge.conclude()

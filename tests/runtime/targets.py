@@ -8,6 +8,9 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3LM
+from mamba3_model.checkpoint.quantizer import quantize_language_model
+from mamba3_model.layers.quantized import quantized_weights
+from mamba3_plugins.scan.shape import STATE_PARTS
 from mamba3_runtime import Runtime
 from mamba3_runtime.backends.ort_cpu import KernelBackend
 from mamba3_runtime.bundle import snapshot
@@ -27,11 +30,12 @@ class Target(NamedTuple):
     place: str = ""  # of an engine: "real", or where its stand-in runs, "twin" or "gpu"
     library: str = "tensorrt"
     standard: bool = False  # whether ONNX Runtime on a CPU runs the standard graphs, in place of our kernels
+    quantize: str | None = None
 
     def bundle(self, case=CASE):
         if self.place:
             return standin.built_bundle(case, self.dtype, self.place, self.library)
-        return golden_bundle(case, self.dtype)
+        return golden_bundle(case, self.dtype, self.quantize)
 
     def load(self, case=CASE, max_streams=8, **options):
         with pytest.MonkeyPatch.context() as patch:
@@ -74,32 +78,72 @@ TARGETS = [
 ]
 
 
+def _quantized(target, quantize, marks=()):
+    name = "-".join([*target[:3], *["standard"] * target.standard, quantize])
+    return pytest.param(target._replace(quantize=quantize), id=name, marks=marks)
+
+
+# An int4 model has an 8-bit head, so it takes both kinds of product.
+QUANTIZED_TARGETS = [
+    *(_quantized(target, "int4") for target in (ORT, ORT_STANDARD)),
+    *(_quantized(target, "int8", pytest.mark.large) for target in (ORT, ORT_STANDARD)),
+    *(
+        _quantized(Target("onnxruntime", "cuda"), mode, [pytest.mark.gpu, pytest.mark.cuda_provider])
+        for mode in ("int8", "int4")
+    ),
+]
+
+
 def tokens(count, seed=0):
     return np.random.default_rng(seed).integers(VOCAB, size=count).tolist()
 
 
 @functools.cache
-def _model():
-    return Mamba3LM.from_pretrained(GOLDEN / CASE, a_activation=expected(CASE)[1])
+def _model(case, quantize):
+    model = Mamba3LM.from_pretrained(GOLDEN / case, a_activation=expected(case)[1])
+    return dequantized(quantize_language_model(model, quantize)) if quantize else model
+
+
+def dequantized(model):
+    """A plain float32 model with the values of a quantised one."""
+    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
+    return Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | matrices, torch.float32)
 
 
 @torch.no_grad()
-def reference(ids):
+def reference(ids, quantize=None):
     """The float32 model's logits for one whole sequence."""
-    return _model()(torch.tensor([ids])).logits[0].numpy() if ids else np.zeros((0, WIDTH), np.float32)
+    if not ids:
+        return np.zeros((0, WIDTH), np.float32)
+    return _model(CASE, quantize)(torch.tensor([ids])).logits[0].numpy()
+
+
+@torch.no_grad()
+def golden(case, quantize=None):
+    """The case's ids, logits and state. For quantised weights the reference computes them."""
+    want, _ = expected(case)
+    if not quantize:
+        return want
+    logits, state = _model(case, quantize)(torch.tensor(want["input_ids"]))
+    parts = {
+        f"state.{i}.{name}": x
+        for i, layer in enumerate(state)
+        for name, x in zip(STATE_PARTS, layer, strict=True)
+    }
+    return {"input_ids": want["input_ids"], "logits": logits} | parts
 
 
 class Judge:
     """Holds logits to the reference: each result in f32, and in bf16 all together, as its bound is a mean."""
 
-    def __init__(self, dtype):
-        self.dtype, self.got, self.want = dtype, [], []
+    def __init__(self, dtype, quantize=None):
+        self.dtype, self.quantize, self.got, self.want = dtype, quantize, [], []
 
     def __call__(self, logits, history):
         """`logits` belong to the last tokens of `history`."""
         assert logits.dtype == np.float32
         self.got.append(logits)
-        self.want.append(reference(history)[len(history) - len(logits) :])
+        self.want.append(reference(history, self.quantize)[len(history) - len(logits) :])
         if self.dtype == "f32":
             assert error(logits, self.want[-1]) < LOGITS_BOUND["f32"]
 

@@ -18,13 +18,31 @@ from mamba3_runtime import (
 )
 from mamba3_runtime.backends.base import Batch
 from mamba3_runtime.text.sampling import pick
-from tests.runtime.targets import VOCAB, WIDTH, nan_snapshot, reference, state_of, tokens
-from tests.support import CASES, LOGITS_BOUND, STATE_BOUND, error, expected
+from tests.runtime.targets import (
+    CASE,
+    QUANTIZED_TARGETS,
+    TARGETS,
+    VOCAB,
+    WIDTH,
+    golden,
+    nan_snapshot,
+    reference,
+    state_of,
+    tokens,
+)
+from tests.support import CASES, LOGITS_BOUND, STATE_BOUND, error
+
+
+@pytest.fixture(params=[*TARGETS, *QUANTIZED_TARGETS])
+def target(request):
+    return request.param
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_golden_cases_match_whole_and_in_pieces(target, case):
-    want, _ = expected(case)
+def test_golden_cases_match_whole_and_in_pieces(target, case, request):
+    if target.quantize and case != CASE and "large" not in request.config.option.markexpr:
+        pytest.skip("run with -m large")  # each is one more export
+    want = golden(case, target.quantize)
     ids = want["input_ids"]
     with target.load(case) as runtime:
         for cuts in ([], [1, 16, 17, 34]):
@@ -119,7 +137,7 @@ def test_an_f16_state_stays_close_and_shares_snapshots(target, runtime, judge):
         stream = halved.restore(exact.snapshot())
         got = [stream.feed([token]) for token in ids[10:21]] + [stream.fork().feed(ids[21:26])]
         got.append(runtime.restore(stream.snapshot()).feed(ids[21:]))
-    want = reference(ids)
+    want = reference(ids, target.quantize)
     found = error(np.concatenate(got), np.concatenate([want[10:26], want[21:]]))
     assert 1e-5 < found < max(2e-3, LOGITS_BOUND[target.dtype])
 
@@ -166,7 +184,8 @@ def test_snapshots_move_to_another_process_and_back_end(target, runtime, judge, 
 
 
 def test_cut_and_foreign_snapshots_are_refused(target):
-    with target.load(max_streams=1) as runtime, target.load("siso-softplus") as other:
+    foreign = target._replace(quantize=None).load(CASE if target.quantize else "siso-softplus")
+    with target.load(max_streams=1) as runtime, foreign as other:
         with pytest.raises(SnapshotError, match="cut short"):
             runtime.restore(runtime.open().snapshot()[:-1])
         with pytest.raises(SnapshotError, match="other weights"):

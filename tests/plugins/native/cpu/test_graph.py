@@ -55,6 +55,18 @@ def test_a_language_models_mixers_take_in_their_norms_and_additions():
     assert all(onnx.helper.get_node_attr_value(node, "residual") for node in mixers)
 
 
+def test_a_quantised_language_model_has_the_same_operators_and_widens_no_weight():
+    plain, quantized = (
+        op_types(
+            fuse_mixers(for_cpu((golden_bundle("siso", "f32", mode) / "model.plugin.onnx").read_bytes()))
+        )
+        for mode in (None, "int4")
+    )
+    for name in ("Mamba3Mixer", "Mamba3Linear", "ReduceMean", "Add"):
+        assert quantized[name] == plain[name] > 0, name
+    assert not quantized.keys() & {"DequantizeLinear", "ConstantOfShape", "Gemm", "Pad"}
+
+
 @pytest.mark.parametrize("settings", [{"transB": 0}, {"transB": 1, "alpha": 2.0}, {"transB": 1, "transA": 1}])
 def test_a_product_that_is_no_linear_layer_is_only_widened(settings):
     x, weight = np.random.default_rng(0).standard_normal((2, 4, 4), np.float32)
