@@ -96,10 +96,3 @@ def try_launch(plan: Plan, like: Tensor, /, **values: Tensor | float | None) -> 
         device.load(*plan.kernels)
         gpu.run(device, plan, **values)
     return device is not None
-
-
-def matmul_f32(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-    """The product of two matrices as float32, never rounded to 16 bits, in which a long sum may overflow."""
-    if left.is_cuda and left.dtype != torch.float32:
-        return torch.mm(left, right, out_dtype=torch.float32, out=out)
-    return torch.mm(left.float(), right.float(), out=out)

@@ -2,37 +2,27 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from mamba3_model.inference.adapters import AdapterBank
+from mamba3_model.inference.linears import FusedLinear, FusedQuantizedLinear
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.language_model import Mamba3LM
-from mamba3_model.ops import gpu
+from mamba3_model.layers.quantized import QuantizedEmbedding, QuantizedLinear
+from mamba3_model.ops import gpu, quantized
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
+from mamba3_plugins.dense import qualify
 from mamba3_plugins.scan.forward import early_step
 from mamba3_plugins.scan.loader import load_scan
-
-
-class _Linear(NamedTuple):
-    name: str
-    weight: Tensor
-    transposed: Tensor  # a view, kept to save the host's time in each call
-    bias: Tensor | None
-    width: int  # of its output, which for a gated layer is half its rows
-    matvecs: list[Plan]  # its kernel for one token, two and so on, as far as that takes its sizes
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return (
-            torch.mm(x, self.transposed) if self.bias is None else torch.addmm(self.bias, x, self.transposed)
-        )
 
 
 class FusedLM:
@@ -58,12 +48,16 @@ class FusedLM:
         plans += filter(None, [early_step(config.layer_shape, self.dtype, device.target, 1)])
         device.load(*(kernel for plan in plans for kernel in plan.kernels))
         load_scan(device, config.layer_shape, self.dtype)
+        if isinstance(table := model.backbone.embedding, QuantizedEmbedding):
+            qualify.dequantize(device, self.dtype, table.weight.packing, 1)
 
     def read_weights(self) -> None:
         """Small parameters are copied, so call this after they change. It can be captured too."""
-        self._matvecs: list[list[Plan]] = []
+        self._matvecs: list[Sequence[Plan]] = []
         self._blocks = [self._block(block) for block in self.model.backbone.layers]
         self._head = _norm(self.model.backbone.norm_f), self._linear("logits", self.model.lm_head)
+        table: Any = self.model.backbone.embedding
+        self._embed = partial(quantized.lookup, table.weight) if isinstance(table, QuantizedEmbedding) else table
 
     def _block(self, block: Any) -> SimpleNamespace:
         """A block's weights in the form that the kernels read, under the names of its modules."""
@@ -80,14 +74,11 @@ class FusedLM:
             weights.mlp = SimpleNamespace(fc1=self._linear("gate", mlp.fc1), fc2=self._linear("add", mlp.fc2))
         return weights
 
-    def _linear(self, kind: str, linear: nn.Linear) -> _Linear:
-        weight = gpu.readable(linear.weight.detach())
-        width = len(weight) // (2 if kind == "gate" else 1)
-        sizes = kind, self.dtype, width, weight.shape[1], *self.norm_settings
-        arch, counts = self.device.target.arch, range(1, dense.MATVEC_TOKENS + 1)
-        self._matvecs.append([plan for n in counts if (plan := dense.matvec(*sizes, n, arch))])
-        bias = None if linear.bias is None else linear.bias.detach()
-        return _Linear(self._names[linear], weight, weight.T, bias, width, self._matvecs[-1])
+    def _linear(self, kind: str, layer: Any) -> FusedLinear:
+        cls = FusedQuantizedLinear if isinstance(layer, QuantizedLinear) else FusedLinear
+        linear = cls(self._names[layer], kind, layer.weight, layer.bias, self.device, self.norm_settings)
+        self._matvecs.append(linear.matvecs)
+        return linear
 
     @torch.no_grad()
     def __call__(
@@ -102,7 +93,7 @@ class FusedLM:
         few = input_ids.shape[1] == 1 and 0 < len(input_ids) <= self._matvec_tokens
         kind: Any = partial(_AdaptedSteps, bank) if bank else _MatvecSteps if few else _GemmSteps
         steps = kind(self, slots, lengths, positions, input_ids.shape[1])
-        embedded = self.model.backbone.embedding(input_ids).flatten(0, 1)
+        embedded = self._embed(input_ids).flatten(0, 1)
         return steps.logits(steps.run(self._blocks, embedded, self.pool.layers)[0], *self._head)
 
 
@@ -156,16 +147,15 @@ class _GemmSteps(_PoolSteps):
             gpu.run(self.fused.device, dense.swiglu(self.fused.dtype, *out.shape), input=hidden, out=out)
         return self.linear_add(base, out, linear)
 
-    def logits(self, residual: Residual, norm: dict[str, Tensor], head: _Linear) -> Tensor:
-        x = self._add_norm(residual, norm, head.weight.dtype)
+    def logits(self, residual: Residual, norm: dict[str, Tensor], head: FusedLinear) -> Tensor:
+        x = self._add_norm(residual, norm, head.dtype)
         return self.wide_product(head, x).view(*self.positions.shape, head.width)
 
-    def product(self, linear: _Linear, x: Tensor) -> Tensor:
+    def product(self, linear: FusedLinear, x: Tensor) -> Tensor:
         return linear(x)
 
-    def wide_product(self, head: _Linear, x: Tensor) -> Tensor:
-        narrow = x.is_cuda and x.dtype != torch.float32 and x.numel()  # then take cuBLAS's float32 sums
-        return torch.mm(x, head.transposed, torch.float32) if narrow else head(x).float()
+    def wide_product(self, head: FusedLinear, x: Tensor) -> Tensor:
+        return head.wide(x)
 
     def _add_norm(self, residual: Residual, norm: dict[str, Tensor], dtype: torch.dtype) -> Tensor:
         (base, branch), fused = residual, self.fused
@@ -184,13 +174,12 @@ class _AdaptedSteps(_GemmSteps):
         # Before the embedding, whose launch overlaps with no other: the kernels read this before they wait.
         self.bank, self.adapters = bank, bank.of_slot.index_select(0, self.slots)
 
-    def product(self, linear: _Linear, x: Tensor) -> Tensor:
+    def product(self, linear: FusedLinear, x: Tensor) -> Tensor:
         if linear.name not in self.bank.ranks or not x.numel():
             return linear(x)
-        out = self.bank.delta(linear.name, x, len(linear.weight), self.adapters).addmm_(x, linear.transposed)
-        return out if linear.bias is None else out.add_(linear.bias)
+        return linear.onto(self.bank.delta(linear.name, x, linear.rows, self.adapters), x)
 
-    def wide_product(self, head: _Linear, x: Tensor) -> Tensor:
+    def wide_product(self, head: FusedLinear, x: Tensor) -> Tensor:
         out = super().wide_product(head, x)
         if head.name in self.bank.ranks and x.numel():
             out += self.bank.delta(head.name, x, head.width, self.adapters)
@@ -211,15 +200,15 @@ class _MatvecSteps(_PoolSteps):
     def gated_linear_add(self, base: Tensor, hidden: Tensor, linear: Any) -> Residual:
         return self.linear_add(base, hidden, linear)  # the kernel that made `hidden` applied the gate
 
-    def logits(self, residual: Residual, norm: dict[str, Tensor], head: _Linear) -> Tensor:
+    def logits(self, residual: Residual, norm: dict[str, Tensor], head: FusedLinear) -> Tensor:
         base = residual.base
         out = gpu.empty((base.shape[0], 1, head.width), torch.float32, base)
         self._matvec(head, out, residual=base, logits=out, **norm)
         return out.expand(-1, self.positions.shape[1], -1)
 
-    def _matvec(self, linear: _Linear, result: Tensor, **operands: Tensor) -> Tensor:
-        gpu.run(self.fused.device, linear.matvecs[len(result) - 1], weight=linear.weight, **operands)
-        return result if linear.bias is None else result.add_(linear.bias)
+    def _matvec(self, linear: FusedLinear, result: Tensor, **operands: Tensor) -> Tensor:
+        gpu.run(self.fused.device, linear.matvecs[len(result) - 1], **linear.operands, **operands)
+        return linear.biased(result)
 
 
 def _check_plain(model: Mamba3LM) -> None:

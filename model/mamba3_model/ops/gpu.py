@@ -72,6 +72,13 @@ def readable(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+def matmul_f32(left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
+    """The product of two matrices as float32, never rounded to 16 bits, in which a long sum may overflow."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32, out=out)
+    return torch.mm(left.float(), right.float(), out=out)
+
+
 def flatten_parameters(params: Mapping[str, Tensor], shape: LayerShape) -> Tensor:
     """A layer's small parameters as the one float32 vector that the kernels read."""
     for name, size in shape.parameters.items():

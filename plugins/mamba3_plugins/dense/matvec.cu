@@ -82,12 +82,12 @@ KERNEL(THREADS, RESIDENT) ENTRY(Args a) {
     block /= groups, a.tokens = smaller(TOKENS, a.tokens - skipped), a.input += skipped * COLUMNS;
     a.out += skipped * a.rows, a.logits += a.logits ? skipped * a.rows : 0;
   }
-  const i64 coded_rows = a.rows - a.plain_rows;
-  if constexpr (PLAIN_ROWS) {
-    static_assert(!PLAIN_ROWS || (KIND != GATE && ROUNDS == 1));
-    const u32 plain_blocks = CEIL_DIV(u32(a.plain_rows), 8);
-    if (block < plain_blocks) return run<PlainTiles<1>>(a, block, a.plain_rows, coded_rows);
-    block -= plain_blocks;
+  const i64 coded_rows = a.rows - a.tail_rows;
+  if constexpr (HAS_TAIL) {
+    static_assert(!HAS_TAIL || (KIND != GATE && ROUNDS == 1));
+    const u32 tail_blocks = CEIL_DIV(u32(a.tail_rows), 8);
+    if (block < tail_blocks) return run<PlainTiles<1>>(a, block, a.tail_rows, coded_rows);
+    block -= tail_blocks;
   }
   run<QuantizedTiles>(a, block, coded_rows, 0);
 }

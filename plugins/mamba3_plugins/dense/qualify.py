@@ -5,37 +5,46 @@ from __future__ import annotations
 import functools
 import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
 from mamba3_plugins.cuda import cache, trial
-from mamba3_plugins.cuda.launch import Device, Kernel, Plan, ceil_div
-from mamba3_plugins.dense import quantized
-from mamba3_plugins.dense.quantized import Layout
+from mamba3_plugins.cuda.launch import Device, Kernel, Plan
+from mamba3_plugins.dense import MATVEC_TOKENS, quantized
+from mamba3_plugins.dense.quantized import LINEAR_TOKENS
+from mamba3_plugins.quantized import Packing
 
 QUALIFIED: frozenset[str] = frozenset()  # devices on which these kernels have passed the whole GPU test suite
 # Relative L2 error. Rounding gives about a quarter of it or less.
 BOUNDS = {"f32": 1e-5, "f16": 3e-3, "bf16": 2e-2}
-_ROWS, _PLAIN_ROWS = 142, 11  # more than one block of any kernel, and no whole number of tiles
+_ROWS, _TAIL = 142, 11  # more than one block of any kernel, and no whole number of tiles
 
 _verdicts: dict[tuple[Device, Kernel], bool] = {}
 
 
-def dequantize(device: Device, dtype: str, layout: Layout, rows: int) -> Plan | None:
+def dequantize(device: Device, dtype: str, packing: Packing, rows: int) -> Plan | None:
     """`quantized.dequantize`, loaded. None, with one RuntimeWarning, if its kernel fails the check."""
-    plan = quantized.dequantize(dtype, layout, rows)
-    return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, layout))
+    plan = quantized.dequantize(dtype, packing, rows)
+    return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, packing))
 
 
-def matvec(
-    device: Device, kind: str, dtype: str, layout: Layout, layer_norm: bool, eps: float, tokens: int
-) -> Plan | None:
-    """`quantized.matvec`, loaded. Also None, with one RuntimeWarning, if its kernel fails the check."""
-    if (plan := quantized.matvec(kind, dtype, layout, layer_norm, eps, tokens, device.target.arch)) is None:
-        return None
-    most = quantized.LINEAR_TOKENS - 1 if kind == "linear" and tokens > 1 else 1 << (tokens - 1).bit_length()
-    sizes = kind, dtype, layout, layer_norm, eps, most
-    return _checked(device, plan, functools.partial(matvec_fault, device, *sizes))
+@functools.cache
+def matvecs(
+    device: Device, kind: str, dtype: str, packing: Packing, layer_norm: bool, eps: float, overlap: bool = True
+) -> tuple[Plan, ...]:
+    """`quantized.matvec` for one token, two and so on, loaded, as far as it takes them and passes the check."""
+    sizes, most = (kind, dtype, packing, layer_norm, eps), LINEAR_TOKENS if kind == "linear" else MATVEC_TOKENS
+    plans = [plan for n in range(most) if (plan := quantized.matvec(*sizes, n + 1, device.target.arch))]
+    device.load(*(kernel for plan in plans for kernel in plan.kernels))
+    # Each kernel is checked with the most tokens that it will be given, but for a last group that is not full.
+    counts = {plan.kernels[0]: min(n + 1, LINEAR_TOKENS - 1) for n, plan in enumerate(plans)}
+    passed = []
+    for plan in plans:
+        if not _checked(device, plan, functools.partial(matvec_fault, device, *sizes, counts[plan.kernels[0]])):
+            break
+        passed.append(Plan((replace(plan.launches[0], overlap=overlap),)))
+    return tuple(passed)
 
 
 def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan | None:
@@ -51,11 +60,11 @@ def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan 
     return plan if _verdicts[device, kernel] else None
 
 
-def dequantize_fault(device: Device, dtype: str, layout: Layout) -> str:
+def dequantize_fault(device: Device, dtype: str, packing: Packing) -> str:
     """What is wrong with this loaded kernel, or "". It takes a range of rows, and then chosen ones."""
-    layout, random = layout._replace(rows=_ROWS, plain_rows=0), np.random.default_rng(0)
-    weight, inputs = _random_weight(random, dtype, layout)
-    plan, ids = quantized.dequantize(dtype, layout, _ROWS - 3), random.integers(_ROWS, size=_ROWS - 3)
+    packing, random = Packing(packing.bits, packing.block, _ROWS, packing.columns, 0), np.random.default_rng(0)
+    weight, inputs = _random_weight(random, dtype, packing)
+    plan, ids = quantized.dequantize(dtype, packing, _ROWS - 3), random.integers(_ROWS, size=_ROWS - 3)
     inputs["out"] = trial.encode(weight[3:] * np.nan, dtype)
     ranged = trial.run(device, plan, inputs, ["out"], first=3)["out"]
     chosen = trial.run(device, plan, inputs | {"ids": ids.astype(np.int64).tobytes()}, ["out"])["out"]
@@ -63,18 +72,18 @@ def dequantize_fault(device: Device, dtype: str, layout: Layout) -> str:
 
 
 def matvec_fault(
-    device: Device, kind: str, dtype: str, layout: Layout, layer_norm: bool, eps: float, tokens: int
+    device: Device, kind: str, dtype: str, packing: Packing, layer_norm: bool, eps: float, tokens: int
 ) -> str:
     """What is wrong with this loaded kernel, or ""."""
-    layout = layout._replace(rows=_ROWS, plain_rows=_PLAIN_ROWS if layout.plain_rows else 0)
-    plan = quantized.matvec(kind, dtype, layout, layer_norm, eps, tokens, device.target.arch)
+    packing = Packing(packing.bits, packing.block, _ROWS, packing.columns, _TAIL if packing.tail else 0)
+    plan = quantized.matvec(kind, dtype, packing, layer_norm, eps, tokens, device.target.arch)
     assert plan is not None
-    weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, layout)
-    x = _rounded(random.normal(0.5, size=(tokens, layout.columns)), dtype)
+    weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, packing)
+    x = _rounded(random.normal(0.5, size=(tokens, packing.columns)), dtype)
     if kind in ("add", "linear"):
         inputs["input"] = trial.encode(x, dtype)
     else:
-        gain, bias = random.normal(size=(2, layout.columns))
+        gain, bias = random.normal(size=(2, packing.columns))
         operands = {"residual": x, "norm_weight": gain, "norm_bias": bias}
         inputs |= {name: trial.encode(value, "f32") for name, value in operands.items()}
         x = x - layer_norm * x.mean(1, keepdims=True)
@@ -96,20 +105,20 @@ def matvec_fault(
 
 
 def _random_weight(
-    random: np.random.Generator, dtype: str, layout: Layout
+    random: np.random.Generator, dtype: str, packing: Packing
 ) -> tuple[np.ndarray, dict[str, bytes]]:
     """A weight whose products are about as large as their inputs, and its tensors by field of Args."""
-    rows, blocks = layout.rows - layout.plain_rows, ceil_div(layout.columns, layout.block)
-    zero, size = 1 << (layout.bits - 1), layout.columns**-0.5
-    codes = random.integers(2 * zero, size=(rows, blocks, layout.block), dtype=np.uint8)
+    rows, blocks = packing.rows - packing.tail, packing.blocks
+    zero, size = packing.zero, packing.columns**-0.5
+    codes = random.integers(2 * zero, size=(rows, blocks, packing.block), dtype=np.uint8)
     scales = _rounded(random.normal(size=(rows, blocks, 1)) * size / zero, dtype)
-    weight = ((codes.astype(float) - zero) * scales).reshape(rows, -1)[:, : layout.columns]
-    packed = codes if layout.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
+    weight = ((codes.astype(float) - zero) * scales).reshape(rows, -1)[:, : packing.columns]
+    packed = codes if packing.bits == 8 else codes[..., ::2] | codes[..., 1::2] << 4
     inputs = {"codes": packed.tobytes(), "scales": trial.encode(scales, dtype)}
-    plain = _rounded(random.normal(size=(layout.plain_rows, layout.columns)) * size, dtype)
-    if layout.plain_rows:
-        inputs["weight"] = trial.encode(plain, dtype)
-    return np.concatenate([weight, plain]), inputs
+    tail = _rounded(random.normal(size=(packing.tail, packing.columns)) * size, dtype)
+    if packing.tail:
+        inputs["weight"] = trial.encode(tail, dtype)
+    return np.concatenate([weight, tail]), inputs
 
 
 def _rounded(values: np.ndarray, dtype: str) -> np.ndarray:

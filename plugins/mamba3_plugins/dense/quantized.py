@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-from typing import NamedTuple
 
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_constant
+from mamba3_plugins.quantized import Packing
 from mamba3_plugins.scan.shape import ITEM_BYTES
 
 # The most tokens of a "linear" product. Each 8 read the codes again, from the cache. Past this, that moves
@@ -15,35 +15,25 @@ LINEAR_TOKENS = 32
 _OWN_RUNS = 4  # of 8 weights, that a thread of dequantize.cu takes
 
 
-class Layout(NamedTuple):
-    """The sizes of a quantised (rows, columns) weight, whose last `plain_rows` rows are not quantised."""
-
-    rows: int
-    columns: int
-    bits: int
-    block: int
-    plain_rows: int = 0
-
-
 @functools.lru_cache(maxsize=1024)
-def dequantize(dtype: str, layout: Layout, rows: int) -> Plan:
+def dequantize(dtype: str, packing: Packing, rows: int) -> Plan:
     """Writes `rows` quantised rows as `dtype`. They may hold up to 2^34 weights."""
-    sizes = {"COLUMNS": layout.columns, "BITS": layout.bits, "BLOCK": layout.block, "OWN": _OWN_RUNS}
+    sizes = {"COLUMNS": packing.columns, "BITS": packing.bits, "BLOCK": packing.block, "OWN": _OWN_RUNS}
     kernel = Kernel.of("dense/dequantize", dense.THREADS, DTYPE=dtype_constant(dtype), **sizes)
-    if (runs := rows * ceil_div(layout.columns, 8)) > 2**31:
+    if (runs := rows * ceil_div(packing.columns, 8)) > 2**31:
         raise ValueError(
-            f"{rows} rows of {layout.columns} weights are too many for one call: split its batch"
+            f"{rows} rows of {packing.columns} weights are too many for one call: split its batch"
         )
     return Plan((Launch(kernel, ceil_div(runs, _OWN_RUNS * dense.THREADS), {"rows": rows}),))
 
 
 @functools.lru_cache(maxsize=4096)
 def matvec(
-    kind: str, dtype: str, layout: Layout, layer_norm: bool, eps: float, tokens: int, arch: int
+    kind: str, dtype: str, packing: Packing, layer_norm: bool, eps: float, tokens: int, arch: int
 ) -> Plan | None:
     """`dense.matvec` for a quantised weight. None where the tokens are unaligned, or too many or too long."""
-    token_bytes = layout.columns * ITEM_BYTES[dtype]
-    own = ceil_div(layout.columns * layout.bits, 32 * 128)  # a lane's pieces of a row
+    token_bytes = packing.columns * ITEM_BYTES[dtype]
+    own = ceil_div(packing.columns * packing.bits, 32 * 128)  # a lane's pieces of a row
     tiles = 4 if 64 * own <= dense.LANE_BYTES and kind != "add" else 2  # "add" has few rows, to be spread out
     spans = ceil_div(16 * tiles * own, dense.LANE_BYTES)
     padded = 1 << (tokens - 1).bit_length()
@@ -52,24 +42,24 @@ def matvec(
     shared_bytes = dense.matvec_shared_bytes(token_bytes, padded, tiles, arch)
     if token_bytes % 16 or not shared_bytes or tokens > (LINEAR_TOKENS if kind == "linear" else 8):
         return None
-    if layout.plain_rows and (kind == "gate" or token_bytes > 32 * dense.LANE_BYTES):
+    if packing.tail and (kind == "gate" or token_bytes > 32 * dense.LANE_BYTES):
         return None
-    rounds = 4 if kind == "logits" and not layout.plain_rows else 1
-    lane_bytes = max(16 * tiles * ceil_div(own, spans), bool(layout.plain_rows) * token_bytes // 32)
+    rounds = 4 if kind == "logits" and not packing.tail else 1
+    lane_bytes = max(16 * tiles * ceil_div(own, spans), bool(packing.tail) * token_bytes // 32)
     small = lane_bytes <= 128 and dtype != "f32" and arch >= 80 and (padded <= 2 or kind in ("add", "linear"))
-    constants = dense.constants(dtype, layout.columns, layer_norm, eps) | {
+    constants = dense.constants(dtype, packing.columns, layer_norm, eps) | {
         "KIND": dense.MATVEC_KINDS.index(kind),
         "ROW_TILES": tiles,
         "TOKENS": padded,
         "ROUNDS": rounds,
-        "BITS": layout.bits,
-        "BLOCK": layout.block,
+        "BITS": packing.bits,
+        "BLOCK": packing.block,
         "SPANS": spans,
-        "PLAIN_ROWS": layout.plain_rows > 0,
+        "HAS_TAIL": packing.tail > 0,
         "RESIDENT": 3 if small else 2,
     }
     kernel = Kernel.of("dense/matvec", dense.THREADS, shared_bytes, **constants)
-    blocks = ceil_div(layout.rows - layout.plain_rows, 8 * tiles * rounds) + ceil_div(layout.plain_rows, 8)
-    rows = layout.rows // (2 if kind == "gate" else 1)
-    values = {"rows": rows, "tokens": tokens, "plain_rows": layout.plain_rows}
+    blocks = ceil_div(packing.rows - packing.tail, 8 * tiles * rounds) + ceil_div(packing.tail, 8)
+    rows = packing.rows // (2 if kind == "gate" else 1)
+    values = {"rows": rows, "tokens": tokens, "tail_rows": packing.tail}
     return Plan((Launch(kernel, blocks * ceil_div(tokens, padded), values, overlap=True),))

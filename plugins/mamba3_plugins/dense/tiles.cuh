@@ -13,10 +13,10 @@ struct Args {
   i64 rows;
   i64 tokens;  // at most TOKENS, but for LINEAR on a quantised weight
 
-  // Of a quantised weight. Its last `plain_rows` rows are not quantised, and are in `weight`.
+  // Of a quantised weight. Its last `tail_rows` rows are not quantised, and are in `weight`.
   const u32* codes;
   const T* scales;
-  i64 plain_rows;
+  i64 tail_rows;
   i64 accumulate;  // whether LINEAR adds to `out`. If `logits` is set, it writes there instead
 };
 

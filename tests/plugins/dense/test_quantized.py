@@ -8,10 +8,15 @@ import pytest
 from mamba3_plugins.cuda import compiler
 from mamba3_plugins.cuda.launch import Kernel
 from mamba3_plugins.dense import MATVEC_KINDS, qualify, quantized
-from mamba3_plugins.dense.quantized import Layout
+from mamba3_plugins.quantized import Packing
 from tests.twin import Twin
 
-# Kind, dtype, (columns, bits, block, plain rows), LayerNorm and tokens.
+
+def packing(rows, columns, bits, block, tail=0):
+    return Packing(bits, block, rows, columns, int(tail))
+
+
+# Kind, dtype, (columns, bits, block, tail), LayerNorm and tokens.
 PRODUCTS = [
     ("project", "bf16", (2048, 4, 64, 1), False, 1),
     ("gate", "bf16", (200, 8, 128, 0), True, 3),
@@ -41,15 +46,15 @@ MORE_PRODUCTS = [
 
 @pytest.mark.parametrize("kind, dtype, sizes, layer_norm, tokens", PRODUCTS + MORE_PRODUCTS)
 def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
-    call = kind, dtype, Layout(2, *sizes), layer_norm, 1e-5, tokens
+    call = kind, dtype, packing(20, *sizes), layer_norm, 1e-5, tokens
     bench.device.load(*quantized.matvec(*call, bench.device.target.arch).kernels)
     assert qualify.matvec_fault(bench.device, *call) == ""
 
 
 @pytest.mark.parametrize("dtype, sizes", [("bf16", (37, 4, 32)), ("f32", (200, 8, 64))])
 def test_dequantising(bench, dtype, sizes):
-    bench.device.load(*quantized.dequantize(dtype, Layout(1, *sizes), 1).kernels)
-    assert qualify.dequantize_fault(bench.device, dtype, Layout(1, *sizes)) == ""
+    bench.device.load(*quantized.dequantize(dtype, packing(1, *sizes), 1).kernels)
+    assert qualify.dequantize_fault(bench.device, dtype, packing(1, *sizes)) == ""
 
 
 class Altered(Twin):
@@ -67,24 +72,24 @@ class Altered(Twin):
         super().launch(replace(launch, kernel=new), args, stream)
 
 
-def test_16_bit_products_without_tensor_cores(empty_cache):
-    assert qualify.matvec(Altered(75, HAS_MMA=0), "linear", "f16", Layout(20, 72, 4, 32, 1), False, 0.0, 9)
+def test_16_bit_products_without_tensor_cores():
+    call, device = ("linear", "f16", packing(20, 72, 4, 32, 1), False, 0.0, 9), Altered(75, HAS_MMA=0)
+    assert qualify.matvec_fault(device, *call) == ""
 
 
 def test_a_wrong_kernel_is_passed_over_and_its_verdict_is_kept(empty_cache):
-    call = "gate", "bf16", Layout(20, 200, 8, 128), True, 1e-5, 3
+    call = "gate", "bf16", packing(20, 200, 8, 128), True, 1e-5
     for launches in (1, 0):
         with pytest.warns(RuntimeWarning, match="matvec kernel failed its check on twin .* off by"):
-            assert qualify.matvec(device := Altered(LAYER_NORM=0), *call) is None
-        assert qualify.matvec(device, *call) is None and device.launches == launches
-    assert qualify.matvec(Altered(), *call)
+            assert qualify.matvecs(device := Altered(LAYER_NORM=0), *call) == ()
+        assert device.launches == launches
 
 
 @pytest.mark.parametrize("arch", [75, 86, 90, 120])
 def test_they_compile_without_spills(arch):
     pytest.importorskip("cuda.bindings")
     dtype, bits = {75: ("f16", 4), 86: ("bf16", 8), 90: ("bf16", 4), 120: ("f16", 8)}[arch]
-    layout = Layout(8672, 2048, bits, 64, 224)
+    layout = packing(8672, 2048, bits, 64, 224)
     for plan in (
         quantized.matvec("project", dtype, layout, False, 1e-5, 1, arch),
         quantized.dequantize(dtype, layout, 1),
