@@ -10,6 +10,7 @@ from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.ops import gpu
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.ops.scan import scan
+from mamba3_plugins.dense import qualify as dense_qualify
 from mamba3_plugins.pools import PlainLayout, RingLayout
 from mamba3_plugins.scan import qualify, routes
 from mamba3_plugins.scan.shape import STATE_PARTS
@@ -32,6 +33,7 @@ class Bench:
             twin = Twin()
             monkeypatch.setattr(gpu, "device_of", lambda tensor: twin)
             monkeypatch.setattr(qualify, "QUALIFIED", {twin.identity})
+            monkeypatch.setattr(dense_qualify, "QUALIFIED", {twin.identity})
         self.device = gpu.device_of(torch.zeros(1, device=self.torch_device))
 
     def empty(self, size, dtype, like=None):
@@ -70,7 +72,7 @@ class Bench:
 
 
 def pool_for(model, slots, ring_dtype=None):
-    shape, like = model.config.layer_shape, model.lm_head.weight
+    shape, like = model.config.layer_shape, model.backbone.norm_f.weight
     layout = RingLayout(shape, ring_dtype) if ring_dtype else PlainLayout(shape.state_spec)
     return StatePool([layout] * model.config.n_layer, slots, like)
 

@@ -11,6 +11,7 @@ from typer.core import TyperCommand
 Checkpoint = Annotated[str, typer.Argument(help="A checkpoint folder, a bundle or a Hugging Face id.")]
 Data = Annotated[list[Path], Option(help="Files or folders of text, JSON, CSV, TSV or Parquet.")]
 Precision = Annotated[str | None, Option(help="f32, f16 or bf16. Default: 16 bits on a GPU, f32 on a CPU.")]
+Quantize = Annotated[str | None, Option(help="int8 or int4: first quantise the weights, as export would.")]
 BatchSize = Annotated[int, Option(help="Rows in one batch of one process.")]
 Length = Annotated[int, Option(help="Tokens in one row.")]
 Context = Annotated[int | None, Option(help="Carry state from row to row, for up to this many tokens.")]
@@ -54,8 +55,9 @@ class Command(TyperCommand):
 def command(
     checkpoint: Checkpoint,
     data: Data,
-    adapter: Annotated[str | None, Option(help="A LoRA adapter to merge first.")] = None,
+    adapter: Annotated[str | None, Option(help="A LoRA adapter to apply.")] = None,
     precision: Precision = None,
+    quantize: Quantize = None,
     batch_size: BatchSize = 4,
     length: Length = 512,
     context: Context = None,

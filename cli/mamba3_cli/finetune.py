@@ -18,6 +18,7 @@ from mamba3_cli.eval import (
     MessagesColumn,
     Precision,
     PromptColumn,
+    Quantize,
     TextColumn,
     TokenizerName,
 )
@@ -40,6 +41,7 @@ def command(
     lora_rank: Annotated[int | None, Option(help="Train an adapter of this rank, not all weights.")] = None,
     lora_alpha: Annotated[float | None, Option(help="Default: twice the rank.")] = None,
     lora_targets: Annotated[str | None, Option(help="Default: in_proj,out_proj,fc1,fc2.")] = None,
+    quantize: Quantize = None,
     lr: Annotated[float | None, Option(help="Peak learning rate. Default: 1e-4, or 1e-3 for LoRA.")] = None,
     warmup: Annotated[int | None, Option(help="Default: a tenth of the steps, and at most 100.")] = None,
     decay: Annotated[str, Option(help="Of the learning rate: cosine, linear or constant.")] = "cosine",

@@ -13,6 +13,7 @@ import torch.utils.deterministic
 from torch import Tensor
 
 from mamba3_finetune.run import ranks
+from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_model.ops import gpu
 from mamba3_plugins.cuda.launch import Plan
 
@@ -65,7 +66,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, DTYPES[precision], cache_enabled=False)  # a graph can't hold the cache
 
 
-def compute_dtype(weight: Tensor) -> torch.dtype:
+def compute_dtype(weight: Tensor | QuantizedWeight) -> torch.dtype:
     """The dtype of a matrix product with this weight, under any autocast."""
     kind = weight.device.type
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype

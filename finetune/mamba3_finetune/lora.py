@@ -8,7 +8,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,7 @@ from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint import adapters
 from mamba3_model.checkpoint.files import write_tensors
 from mamba3_model.checkpoint.tokenizer_files import files_to_add
+from mamba3_model.layers.quantized import LINEARS, QuantizedLinear, QuantizedWeight
 
 TARGETS = ("in_proj", "out_proj", "fc1", "fc2")
 
@@ -27,9 +28,13 @@ TARGETS = ("in_proj", "out_proj", "fc1", "fc2")
 class LoraLinear(nn.Linear):
     """A linear layer's own weights, plus alpha / rank times B A. B starts at zero."""
 
-    def __init__(self, base: nn.Linear, rank: int, alpha: float) -> None:
+    weight: Any  # a parameter, or a QuantizedWeight
+
+    def __init__(self, base: nn.Linear | QuantizedLinear, rank: int, alpha: float) -> None:
         super().__init__(base.in_features, base.out_features, False, "meta")
-        self.weight, self.bias, self.rank, self.alpha = base.weight, base.bias, rank, alpha
+        if isinstance(base.weight, QuantizedWeight):
+            del self.weight  # a module can't take a parameter's place
+        self.weight, self.bias, self.rank, self.alpha = base.weight, cast(Any, base.bias), rank, alpha
         # Drawn on the CPU, so that a seed gives the same start on every device.
         self.lora_A = nn.Linear(base.in_features, rank, False, "cpu", torch.float32).to(base.weight.device)
         self.lora_B = nn.Linear(rank, base.out_features, False, "cpu", torch.float32).to(base.weight.device)
@@ -37,7 +42,9 @@ class LoraLinear(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         low = F.linear(x, self.lora_A.weight.to(x.dtype)) * (self.alpha / self.rank)
-        return super().forward(x) + F.linear(low, self.lora_B.weight.to(low.dtype))
+        quantized = isinstance(self.weight, QuantizedWeight)
+        own = self.weight.linear(x, self.bias) if quantized else super().forward(x)
+        return own + F.linear(low, self.lora_B.weight.to(low.dtype))
 
 
 def add_lora(
@@ -53,7 +60,9 @@ def add_lora(
     check_number("the LoRA alpha", alpha, 0, MAX_FACTOR, "(]")
     if _adapted(module):
         raise ValueError("the module has an adapter already; call merge_lora first")
-    linears = {name: layer for name, layer in module.named_modules() if name and type(layer) is nn.Linear}
+    linears: dict[str, Any] = {
+        name: layer for name, layer in module.named_modules() if name and type(layer) in LINEARS
+    }
     linears.pop("lm_head", None)  # usually tied to the embedding, and read directly by the loss
     chosen: set[str] = set()
     for target in [targets] if isinstance(targets, str) else TARGETS if targets is None else targets:
@@ -89,7 +98,11 @@ def load_lora(module: nn.Module, source: str | os.PathLike[str]) -> None:
 
 
 def merge_lora(module: nn.Module) -> None:
-    """Fold the adapter that `add_lora` made into the weights, leaving plain layers that can be exported."""
+    """Fold the adapter that `add_lora` made into the weights, leaving plain layers that can be exported.
+
+    Raises ValueError if the module is quantised.
+    """
+    adapters.check_mergeable(module)
     for name, layer in _adapted(module).items():
         adapters.add_low_rank(
             layer.weight, layer.lora_A.weight, layer.lora_B.weight, layer.alpha / layer.rank

@@ -24,10 +24,13 @@ WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 PREFIX = "base_model.model."
 # PEFT warns of config keys that it does not know, so what we add goes in the weights' metadata.
 STAMP, TOKENIZER, BASE = "mamba3", "mamba3_tokenizer", "mamba3_base"
+QUANTIZATION = "mamba3_quantization"  # of the base, if it was quantised
 FORMAT_VERSION = 1
 MAX_PATTERN_SECONDS = 10  # to match all of an option's patterns against all layers
 MAX_LOADED = 1024  # in one runtime
 _SAMPLES = 16  # recorded of each base weight
+# The most that quantising moves a matrix's samples, as relative L2 error. Typical are 0.01 and 0.1.
+_QUANTIZING_ERRORS = {"int8": 0.05, "int4": 0.5}
 TENSOR = re.compile(rf"(?:{re.escape(PREFIX)})?(.+)\.lora_([AB])\.weight")
 # Patterns are matched in a child process, since `re` has no timeout. RE2 lacks some of the syntax that PEFT
 # allows, and `regex` can take exponential memory to compile a pattern.
@@ -69,6 +72,7 @@ class Base(NamedTuple):
     tied: Collection[str]  # the names of the weights that several layers share
     a_activation: str
     sample: Callable[[str], list[float]]  # a weight's values at `sample_places`; none for an unknown name
+    quantization: str = ""  # "int8" or "int4" if it is quantised; `sample` then gives dequantised values
 
 
 Contents = tuple[dict[str, np.ndarray], dict[str, str]]  # of a weights file: tensors and metadata
@@ -111,10 +115,24 @@ def read_layers(
 
 
 def warn_of_other_base(source: object, record: Mapping[str, str], base: Base) -> None:
-    if changed := _changed_weight(record, base):
+    """A quantised model stands for its original, but an adapter that learnt its errors needs those."""
+    if not (changed := _changed_weight(record, base)):
+        return
+    trained = record.get(QUANTIZATION, "")
+    if slack := max(_QUANTIZING_ERRORS.get(mode, 0) for mode in (trained, base.quantization)):
+        changed = _changed_weight(record, base, slack)
+    if changed:
         warnings.warn(
             f"{source} was trained on other base weights: {changed} differs. Unless you mean to stack or "
             "transfer it, give the model that it was made for",
+            stacklevel=6,
+        )
+    elif trained:
+        found = f"quantised otherwise, to {base.quantization}" if base.quantization else "not quantised"
+        warnings.warn(
+            f"{source} was trained on these weights quantised to {trained}, and here they are {found}. It "
+            "will give somewhat different results: measure them with `mamba3 eval`, or give the quantised "
+            "bundle that it was made for",
             stacklevel=6,
         )
 
@@ -152,11 +170,17 @@ def _check_stamp(record: Mapping[str, str], base: Base) -> None:
         raise ValueError(f"it was trained with a_activation {form}; load the model with the same")
 
 
-def _changed_weight(record: Mapping[str, str], base: Base) -> str | None:
-    """The first weight that differs from the recorded base by more than rounding to bf16 and f16 explains."""
+def _changed_weight(record: Mapping[str, str], base: Base, slack: float = 0) -> str | None:
+    """The first weight that differs from the recorded base by more than rounding to bf16 and f16 explains.
+
+    A matrix that quantising may have changed can also differ by `slack`, as relative L2 error.
+    """
     try:
         for name, values in json.loads(record.get(BASE, "{}")).items():
-            found = zip_longest(base.sample(name), values, fillvalue=math.nan)
+            found = list(zip_longest(own := base.sample(name), values, fillvalue=math.nan))
+            is_matrix = name.removesuffix(".weight") in base.linears or name.endswith("embedding.weight")
+            if is_matrix and math.hypot(*(x - y for x, y in found)) < slack * math.hypot(*own):
+                continue
             if not all(math.isclose(x, y, rel_tol=0.005, abs_tol=1e-7) for x, y in found):
                 return name
     except (ValueError, TypeError, AttributeError, RecursionError, OverflowError):

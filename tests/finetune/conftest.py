@@ -1,6 +1,7 @@
 import pytest
 
 from mamba3_model.ops import gpu
+from mamba3_plugins.dense import qualify
 from tests.finetune.helpers import TEXT, small_model
 from tests.twin import Twin
 
@@ -13,6 +14,7 @@ def use_kernels(monkeypatch):
     def use(place):
         if place == "twin":
             monkeypatch.setattr(gpu, "device_of", lambda tensor: twin)
+            monkeypatch.setattr(qualify, "QUALIFIED", {twin.identity})
         return "cuda" if place == "gpu" else "cpu"
 
     return use

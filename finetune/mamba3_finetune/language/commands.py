@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mamba3_files.sources import open_source
 from mamba3_files.tokenizer_files import TEMPLATE
 from mamba3_finetune.data.batches import Batcher
 from mamba3_finetune.data.columns import Columns
 from mamba3_finetune.data.corpus import Corpus, Pieces
 from mamba3_finetune.data.encoder import Encoder
 from mamba3_finetune.device import DTYPES, autocast, choose_device, choose_precision, to_device
+from mamba3_finetune.language.loading import load_for_training, load_frozen, load_merged
 from mamba3_finetune.language.loss import NextTokenLoss
 from mamba3_finetune.language.options import Options
 from mamba3_finetune.lora import LoraLinear, add_lora, load_lora, save_adapter
@@ -33,9 +33,8 @@ from mamba3_finetune.run.monitor import lossy_stderr
 from mamba3_finetune.run.trainer import Report, Trainer
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
-from mamba3_model.checkpoint.files import read_config
-from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, read_tokenizer_files
-from mamba3_runtime.backends.pytorch.stored import load_language_model
+from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles
+from mamba3_model.layers.quantized import quantization_of
 from mamba3_runtime.text.tokenizer import ByteTokenizer, Tokenizer, find_tokenizer
 
 StrPath = str | os.PathLike[str]
@@ -90,7 +89,7 @@ def finetune(
     resuming = saving.check_folder(folder := Path(output).expanduser(), resume)
     with lossy_stderr(), ranks.joined(device), _memory_advice(), _seeded(o.seed, device):
         frozen = adapter is not None or o.lora_rank
-        model = _load(checkpoint, DTYPES[precision] if frozen else None, a_activation)
+        model = load_for_training(checkpoint, DTYPES[precision] if frozen else None, a_activation, o.quantize)
         if adapter is not None:
             load_lora(model, adapter)
             o = replace(o, lora_rank=max(m.rank for m in model.modules() if isinstance(m, LoraLinear)))
@@ -151,6 +150,7 @@ def evaluate(
     chat_template: StrPath | None = None,
     a_activation: str | None = None,
     precision: str | None = None,
+    quantize: str | None = None,
     batch_size: int = Options.batch_size,
     length: int = Options.length,
     context: int | None = None,
@@ -165,13 +165,14 @@ def evaluate(
     The arguments are those of `mamba3 eval`. Raises ValueError or OSError for bad input, and RuntimeError if
     the loss is not finite.
     """
-    o = Options(batch_size=batch_size, length=length, context=context)
+    o = Options(batch_size=batch_size, length=length, context=context, quantize=quantize)
     columns = Columns(text_column, prompt_column, completion_column, messages_column)
     place = choose_device(device)
     precision, files = choose_precision(precision, place), _files(data, "data")
-    model = load_language_model(checkpoint, DTYPES[precision], a_activation)
+    model = load_frozen(checkpoint, DTYPES[precision], a_activation, quantize)
     if adapter is not None:
-        merge_adapter(model, adapter)
+        with torch.random.fork_rng(devices=[]):  # `load_lora` draws factors before it fills them
+            (load_lora if quantization_of(model) else merge_adapter)(model, adapter)
     encoder = _encoder(model, _tokenizer(model, tokenizer), columns, chat_template)
     with ranks.joined(place), _memory_advice(), Corpus(encoder, o.context or o.length) as corpus:
         corpus.add(files, 1)
@@ -192,17 +193,15 @@ def merge(
 ) -> Path:
     """Write a checkpoint or a bundle, with `adapter` merged into it, as a checkpoint in a new folder.
 
-    `dtype` is "f32", "f16" or "bf16", by default the source's. Raises ValueError or OSError for bad input.
+    `dtype` is "f32", "f16" or "bf16", by default the source's. A quantised bundle is dequantised, with a
+    warning. Raises ValueError or OSError for bad input.
     """
     if dtype not in (None, *DTYPES):
         raise ValueError(f"dtype must be one of {', '.join(DTYPES)}, not {dtype!r}")
     folder = Path(output).expanduser()
     if any(not path.name.startswith(".") for path in folder.glob("*")):
         raise FileExistsError(f"{folder} is not empty; give a new folder for the checkpoint")
-    model = load_language_model(checkpoint, DTYPES[dtype] if dtype else None, a_activation)
-    if adapter is not None:
-        merge_adapter(model, adapter)
-    model.save_pretrained(folder)
+    load_merged(checkpoint, DTYPES[dtype] if dtype else None, a_activation, adapter).save_pretrained(folder)
     return folder
 
 
@@ -214,19 +213,6 @@ def _files(files: Files, required: str = "") -> list[StrPath]:
         if not path.exists():
             raise FileNotFoundError(f"{path} is not a file or a folder; give text, JSON, CSV or Parquet")
     return paths
-
-
-def _load(checkpoint: StrPath, frozen_dtype: torch.dtype | None, a_activation: str | None) -> Mamba3LM:
-    path = Path(checkpoint).expanduser()
-    if not (path.is_file() and path.suffix == ".json"):
-        return load_language_model(checkpoint, frozen_dtype or torch.float32, a_activation)
-    if frozen_dtype:
-        raise ValueError(
-            f"{path} gives random weights, which LoRA would freeze; give the checkpoint's folder"
-        )
-    model = Mamba3LM(read_config(path, a_activation))
-    model.tokenizer_files = read_tokenizer_files(open_source(path.parent), model.config)
-    return model
 
 
 def _tokenizer(model: Mamba3LM, given: StrPath | Tokenizer | None) -> Tokenizer | None:
@@ -278,7 +264,7 @@ def _batcher(pieces: Pieces, o: Options) -> Batcher:
 
 
 def _loss(model: Mamba3LM, o: Options) -> NextTokenLoss:
-    default = bool(o.lora_rank) and model.lm_head.weight.is_cuda  # LoRA is usually chosen to save memory
+    default = bool(o.lora_rank) and model.lm_head.weight.device.type == "cuda"  # LoRA is for saving memory
     loss = NextTokenLoss(checkpointing=default if o.checkpointing is None else o.checkpointing)
     return loss._carry(model, o.batch_size) if o.carry else loss
 
@@ -323,6 +309,6 @@ def _memory_advice() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError:
         raise RuntimeError(
-            "the GPU is out of memory: lower --batch-size or --length or, to train, use --checkpointing or "
-            "--lora-rank"
+            "the GPU is out of memory: lower --batch-size or --length or, to train, use --checkpointing, "
+            "--lora-rank or --quantize"
         ) from None

@@ -15,6 +15,7 @@ from mamba3_model import Mamba3LM
 from mamba3_model.layers.blocks import Residual
 from mamba3_model.layers.checks import is_plain
 from mamba3_model.layers.language_model import Backbone
+from mamba3_model.layers.quantized import LINEARS
 
 
 class NextTokenLoss(nn.Module):
@@ -41,7 +42,7 @@ class NextTokenLoss(nn.Module):
         return self
 
     def forward(self, model: Mamba3LM, batch: Batch) -> Tensor:
-        if type(model.lm_head) is not nn.Linear:
+        if type(model.lm_head) not in LINEARS:
             raise ValueError("the loss reads lm_head's weight, and would miss an adapter on it; leave it out")
         backbone, labels = model.backbone, batch.labels.flatten()
         lanes = list(zip(*self._carried.buffers(), strict=True)) if self._carried else None

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from mamba3_finetune.limits import MAX_FACTOR, check_number, check_whole
 from mamba3_finetune.optim.adamw import Schedule
+from mamba3_model.checkpoint.quantizer import check_mode
 
 MAX_LENGTH = 1 << 20
 MAX_BATCH_SIZE = 1 << 16
@@ -30,6 +31,7 @@ class Options:
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_targets: Sequence[str] | None = None
+    quantize: str | None = None
     batch_size: int = 4
     accumulate: int = 1
     length: int = 512
@@ -45,6 +47,7 @@ class Options:
     def __post_init__(self) -> None:
         for name in ("batch_size", "accumulate"):
             check_whole(name, getattr(self, name), 1, MAX_BATCH_SIZE)
+        check_mode(self.quantize)
         check_whole("length", self.length, 1, MAX_LENGTH)
         check_whole("seed", self.seed, 0)
         for name in ("eval_every", "save_every"):

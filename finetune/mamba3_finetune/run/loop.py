@@ -23,6 +23,7 @@ from mamba3_finetune.run import ranks, saving
 from mamba3_finetune.run.monitor import Monitor, lossy_stderr
 from mamba3_finetune.run.signals import deferred_signals
 from mamba3_finetune.run.trainer import Report, Trainer
+from mamba3_model.layers.quantized import quantized_tensors
 
 MAX_SKIPS = 10_000  # steps in a row without an update
 BASE_WEIGHTS = "base weights with checksum"  # a key of the recipe
@@ -170,9 +171,8 @@ def _full_recipe(given: Mapping[str, Any], trainer: Trainer, data: Any, accumula
     """All that a resumed run must repeat, as it reads back from JSON, so that no save can fail on it."""
     recipe = {**given, **asdict(trainer.schedule), "precision": trainer.precision}
     recipe |= {"accumulate": accumulate, "processes": ranks.count()}
-    found = trainer._settings | {
-        BASE_WEIGHTS: saving.checksum(p for p in trainer.module.parameters() if not p.requires_grad)
-    }
+    frozen = [p for p in trainer.module.parameters() if not p.requires_grad]
+    found = trainer._settings | {BASE_WEIGHTS: saving.checksum([*frozen, *quantized_tensors(trainer.module)])}
     if isinstance(data, list | tuple):  # another sequence may make its batches on demand
         found["batches with checksums"] = ranks.gather(
             saving.checksum(tensors_in(list(data)), str(len(data)))

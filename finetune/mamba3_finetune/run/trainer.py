@@ -17,6 +17,7 @@ from mamba3_finetune.optim.clipping import GradientClipper, Region
 from mamba3_finetune.optim.scaler import LossScaler
 from mamba3_finetune.run import ranks
 from mamba3_finetune.run.graphs import Graphed, can_capture
+from mamba3_model.layers.quantized import quantized_tensors, quantized_weights
 
 Loss = Callable[[Any, Any], Tensor]
 
@@ -91,6 +92,8 @@ class Trainer:
         for parameter in module.parameters():
             if parameter.is_floating_point() and (parameter.requires_grad or self.precision == "f32"):
                 parameter.grad, parameter.data = None, parameter.data.float()
+        for weight in quantized_weights(module).values() if self.precision == "f32" else ():
+            weight.float()
         named = sorted(module.named_parameters(), key=lambda item: not decays(*item))
         self.scaler = scaler or LossScaler(self.precision)
         self.clipper = GradientClipper(named, max_norm, regions)
@@ -206,7 +209,8 @@ class Trainer:
         }
 
     def _rank_state(self) -> dict[str, Tensor]:
-        own = {f"buffer/{name}": buffer for name, buffer in self._objective.named_buffers()}
+        frozen = set(map(id, quantized_tensors(self.module)))
+        own = {f"buffer/{name}": x for name, x in self._objective.named_buffers() if id(x) not in frozen}
         own["random/cpu"] = torch.get_rng_state()
         if self.device.type == "cuda":
             own["random/cuda"] = torch.cuda.get_rng_state(self.device)

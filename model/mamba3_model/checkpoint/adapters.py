@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from mamba3_files.adapters import (
     BASE,
     FORMAT_VERSION,
+    QUANTIZATION,
     STAMP,
     TENSOR,
     TOKENIZER,
@@ -34,14 +35,18 @@ from mamba3_model.checkpoint.files import read_tensors
 from mamba3_model.checkpoint.tokenizer_files import TokenizerFiles, merge_tokenizer_files
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
+from mamba3_model.layers.quantized import LINEARS, QuantizedWeight, quantization_of, quantized_weights
 
 
 def metadata(module: nn.Module) -> dict[str, str]:
     """What an adapter records of the module that it was trained on."""
-    base = {name: _sample(p) for name, p in module.named_parameters() if not TENSOR.fullmatch(name)}
+    weights = dict(module.named_parameters()) | quantized_weights(module)
+    base = {name: _sample(x) for name, x in weights.items() if not TENSOR.fullmatch(name)}
     record = {STAMP: f"{FORMAT_VERSION} {_a_activations(module)}", BASE: json.dumps(base)}
     if isinstance(module, Mamba3LM) and module.config.tokenizer == "bytes":
         record[TOKENIZER] = "bytes"  # which has no file of its own
+    if mode := quantization_of(module):
+        record[QUANTIZATION] = mode
     return record
 
 
@@ -49,19 +54,31 @@ def _a_activations(module: nn.Module) -> str:
     return "+".join(sorted({m.shape.a_activation for m in module.modules() if isinstance(m, Mamba3)}))
 
 
-def _sample(weight: Tensor) -> list[float]:
-    values = weight.detach().flatten()[sample_places(weight.numel())]
+def _sample(weight: Tensor | QuantizedWeight) -> list[float]:
+    if isinstance(weight, QuantizedWeight):
+        places = (divmod(place, weight.shape[1]) for place in sample_places(weight.shape.numel()))
+        values = torch.stack([weight.dequantize(row, row + 1, torch.float32)[0, at] for row, at in places])
+    else:
+        values = weight.detach().flatten()[sample_places(weight.numel())]
     return [float(f"{value.real:.5g}") for value in values.tolist()]
 
 
+def weights_of(module: nn.Module) -> dict[str, Tensor | QuantizedWeight]:
+    """Parameters and quantised matrices, under each of their names."""
+    parts = module.named_modules(remove_duplicate=False)
+    quantized = {name: x for name, x in parts if isinstance(x, QuantizedWeight)}
+    return {**dict(module.named_parameters(remove_duplicate=False)), **quantized}
+
+
 def describe(module: nn.Module) -> Base:
-    weights = dict(module.named_parameters(remove_duplicate=False))
+    weights = weights_of(module)
     uses, parts = Counter(map(id, weights.values())), module.named_modules(remove_duplicate=False)
     return Base(
-        {name: (x.out_features, x.in_features) for name, x in parts if isinstance(x, nn.Linear)},
+        {name: (x.out_features, x.in_features) for name, x in parts if isinstance(x, LINEARS)},
         {name for name, weight in weights.items() if uses[id(weight)] > 1},
         _a_activations(module),
         lambda name: _sample(weights[name]) if name in weights else [],
+        quantization_of(module),
     )
 
 
@@ -71,12 +88,22 @@ def merge_adapter(module: nn.Module, source: str | os.PathLike[str]) -> None:
 
     A language model also takes the tokenizer that the adapter was trained with, if the adapter records one.
     Warns if the adapter records other base weights. Raises OSError if it cannot be read, and ValueError if
-    it is damaged, does not fit the module or is a variant that we do not merge.
+    it is damaged, does not fit the module or is a variant that we do not merge, and for a quantised module.
     """
+    check_mergeable(module)
     layers = read_adapter(module, source)
     adopt_tokenizer(module, source)
     for name, (a, b, alpha) in layers.items():
         add_low_rank(module.get_parameter(f"{name}.weight"), a, b, alpha / len(a))
+
+
+def check_mergeable(module: nn.Module) -> None:
+    if quantized_weights(module):
+        raise ValueError(
+            "an adapter can't be merged into quantised weights, whose steps would round most of it away: "
+            "serve it beside the bundle with --adapter or load_adapter, or make a float checkpoint "
+            "of the two with `mamba3 merge`"
+        )
 
 
 def read_adapter(module: nn.Module, source: str | os.PathLike[str]) -> dict[str, LowRank]:

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mamba3_files.adapters import MAX_LOADED, Factors
+from mamba3_model.layers.language_model import Mamba3LM
+from mamba3_model.layers.quantized import LINEARS
 from mamba3_model.ops import gpu
 from mamba3_plugins.cuda.launch import ceil_div
 from mamba3_plugins.dense.low_rank import PADDING, RANK_STEP, low_rank
@@ -25,10 +27,11 @@ class AdapterBank:
     for as long as `signature` is the same.
     """
 
-    def __init__(self, model: nn.Module, slots: int) -> None:
-        self._model, self._like = model, model.get_parameter("lm_head.weight")
+    def __init__(self, model: Mamba3LM, slots: int) -> None:
+        head = model.lm_head.weight
+        self._model, self._like = model, torch.empty(0, dtype=head.dtype, device=head.device)
         self._device = gpu.device_of(self._like)
-        names = [name for name, part in model.named_modules() if isinstance(part, nn.Linear)]
+        names = [name for name, part in model.named_modules() if isinstance(part, LINEARS)]
         self._table = self._like.new_zeros((len(names), MAX_LOADED + 1, 3), dtype=torch.int64)
         self._tables = dict(zip(names, self._table, strict=True))  # of `struct Factors`
         self._adapters: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}

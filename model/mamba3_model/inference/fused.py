@@ -16,7 +16,7 @@ from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.blocks import Residual, Steps
 from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.language_model import Mamba3LM
-from mamba3_model.layers.quantized import QuantizedEmbedding, QuantizedLinear
+from mamba3_model.layers.quantized import LINEARS, QUANTIZED_LAYERS, QuantizedEmbedding, QuantizedLinear
 from mamba3_model.ops import gpu, quantized
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
@@ -34,7 +34,7 @@ class FusedLM:
     def __init__(self, model: Mamba3LM, pool: StatePool) -> None:
         _check_plain(model)
         self.model, self.pool, config, head = model, pool, model.config, model.lm_head.weight
-        device = gpu.device_of(head)
+        device = gpu.device_of(model.backbone.norm_f.weight)
         if device is None:
             raise ValueError(f"FusedLM needs a model on a GPU, and this one is on {head.device}")
         self.device, self.dtype = device, gpu.DTYPES[head.dtype]
@@ -57,7 +57,9 @@ class FusedLM:
         self._blocks = [self._block(block) for block in self.model.backbone.layers]
         self._head = _norm(self.model.backbone.norm_f), self._linear("logits", self.model.lm_head)
         table: Any = self.model.backbone.embedding
-        self._embed = partial(quantized.lookup, table.weight) if isinstance(table, QuantizedEmbedding) else table
+        self._embed = (
+            partial(quantized.lookup, table.weight) if isinstance(table, QuantizedEmbedding) else table
+        )
 
     def _block(self, block: Any) -> SimpleNamespace:
         """A block's weights in the form that the kernels read, under the names of its modules."""
@@ -216,12 +218,12 @@ def _check_plain(model: Mamba3LM) -> None:
     blanks = dict(Mamba3LM(model.config, device="meta").named_modules())
     for name, module in model.named_modules():
         blank = blanks.get(name, module)
-        if name and type(module) is not type(blank):
+        if name and type(module) not in (type(blank), *QUANTIZED_LAYERS):
             kind = f"{type(module).__module__}.{type(module).__name__}"
             problem = f"is a {kind}, whose code would not run; if it is an adapter, merge it first"
         elif forward_is_altered(module):
             problem = "has a hook or a patched forward, which would not run; remove it"
-        elif isinstance(module, nn.Linear) and module.bias is not None and not name.endswith("_proj"):
+        elif isinstance(module, LINEARS) and module.bias is not None and not name.endswith("_proj"):
             problem = "has a bias, which only in_proj and out_proj may have"
         else:
             continue

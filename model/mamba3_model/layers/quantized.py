@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mamba3_model.ops import quantized
 from mamba3_plugins.quantized import CODES, Packing
 
-_PIECE = 1 << 22  # the most weights that a product widens at a time
+_PIECE = 1 << 22  # the most weights that are unpacked at a time
 
 
 class QuantizedWeight(nn.Module):
@@ -68,11 +68,7 @@ class QuantizedWeight(nn.Module):
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`F.linear` with this matrix, of which only a piece is widened at a time."""
-        products = [
-            F.linear(x, self.dequantize(rows.start, rows.stop), None if bias is None else bias[rows])
-            for rows in self._pieces(0, self.packing.rows)
-        ]
-        return torch.cat(products, -1)
+        return quantized.linear(x, self, bias)
 
     def _pieces(self, start: int, stop: int) -> list[slice]:
         step = max(1, _PIECE // self.packing.columns)
@@ -114,6 +110,7 @@ class QuantizedEmbedding(nn.Module):
 
 
 QUANTIZED_LAYERS = QuantizedLinear, QuantizedEmbedding
+LINEARS = nn.Linear, QuantizedLinear
 
 
 def put_weight(model: nn.Module, name: str, weight: QuantizedWeight) -> None:
@@ -131,3 +128,14 @@ def put_weight(model: nn.Module, name: str, weight: QuantizedWeight) -> None:
 def quantized_weights(model: nn.Module) -> dict[str, QuantizedWeight]:
     """A model's quantised matrices, each under its first name."""
     return {name: x for name, x in model.named_modules() if isinstance(x, QuantizedWeight)}
+
+
+def quantized_tensors(model: nn.Module) -> list[Tensor]:
+    """The buffers that hold a model's quantised matrices. Unlike other buffers, they never change."""
+    return [x for weight in quantized_weights(model).values() for x in weight.buffers()]
+
+
+def quantization_of(model: nn.Module) -> str:
+    """The mode of a model's fewest bits, such as "int4", or "" if it is not quantised."""
+    bits = [weight.packing.bits for weight in quantized_weights(model).values()]
+    return f"int{min(bits)}" if bits else ""

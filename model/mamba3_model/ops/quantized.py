@@ -57,7 +57,9 @@ def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype) ->
     return out.to(dtype)
 
 
-def _dequantized(weight: QuantizedWeight, dtype: torch.dtype, rows: int, count: int, **which: Any) -> Tensor | None:
+def _dequantized(
+    weight: QuantizedWeight, dtype: torch.dtype, rows: int, count: int, **which: Any
+) -> Tensor | None:
     """A matrix of `rows` rows, whose first `count` the kernel has filled. None if the kernel can't run."""
     device = gpu.device_of(weight.codes) if count and dtype in gpu.DTYPES else None
     if not (device and (plan := qualify.dequantize(device, gpu.DTYPES[dtype], weight.packing, count))):
@@ -74,7 +76,12 @@ def linear_plans(device: Device, weight: QuantizedWeight, overlap: bool) -> tupl
 
 
 def product(
-    x: Tensor, weight: QuantizedWeight, *, wide: bool = False, onto: Tensor | None = None, overlap: bool = False
+    x: Tensor,
+    weight: QuantizedWeight,
+    *,
+    wide: bool = False,
+    onto: Tensor | None = None,
+    overlap: bool = False,
 ) -> Tensor:
     """(tokens, columns) times the weight's transpose, in the dtype of `x`. It has no gradient.
 
@@ -83,7 +90,9 @@ def product(
         onto: Add the result to this contiguous matrix, and return that.
         overlap: Read the weight while the launch before this one runs, which must not be writing it.
     """
-    out = gpu.empty((len(x), weight.shape[0]), torch.float32 if wide else x.dtype, x) if onto is None else onto
+    out = (
+        gpu.empty((len(x), weight.shape[0]), torch.float32 if wide else x.dtype, x) if onto is None else onto
+    )
     if not len(x):
         return out
     device = gpu.device_of(x) if x.dtype == weight.dtype and x.dtype in gpu.DTYPES else None

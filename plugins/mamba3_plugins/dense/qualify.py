@@ -31,17 +31,26 @@ def dequantize(device: Device, dtype: str, packing: Packing, rows: int) -> Plan 
 
 @functools.cache
 def matvecs(
-    device: Device, kind: str, dtype: str, packing: Packing, layer_norm: bool, eps: float, overlap: bool = True
+    device: Device,
+    kind: str,
+    dtype: str,
+    packing: Packing,
+    layer_norm: bool,
+    eps: float,
+    overlap: bool = True,
 ) -> tuple[Plan, ...]:
-    """`quantized.matvec` for one token, two and so on, loaded, as far as it takes them and passes the check."""
-    sizes, most = (kind, dtype, packing, layer_norm, eps), LINEAR_TOKENS if kind == "linear" else MATVEC_TOKENS
+    """`quantized.matvec` for one token, two and so on, loaded, as far as it takes them and passes."""
+    sizes = kind, dtype, packing, layer_norm, eps
+    most = LINEAR_TOKENS if kind == "linear" else MATVEC_TOKENS
     plans = [plan for n in range(most) if (plan := quantized.matvec(*sizes, n + 1, device.target.arch))]
     device.load(*(kernel for plan in plans for kernel in plan.kernels))
-    # Each kernel is checked with the most tokens that it will be given, but for a last group that is not full.
+    # Each kernel is checked with the most tokens that it takes, or with a last group that is not full.
     counts = {plan.kernels[0]: min(n + 1, LINEAR_TOKENS - 1) for n, plan in enumerate(plans)}
     passed = []
     for plan in plans:
-        if not _checked(device, plan, functools.partial(matvec_fault, device, *sizes, counts[plan.kernels[0]])):
+        if not _checked(
+            device, plan, functools.partial(matvec_fault, device, *sizes, counts[plan.kernels[0]])
+        ):
             break
         passed.append(Plan((replace(plan.launches[0], overlap=overlap),)))
     return tuple(passed)
@@ -62,7 +71,10 @@ def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan 
 
 def dequantize_fault(device: Device, dtype: str, packing: Packing) -> str:
     """What is wrong with this loaded kernel, or "". It takes a range of rows, and then chosen ones."""
-    packing, random = Packing(packing.bits, packing.block, _ROWS, packing.columns, 0), np.random.default_rng(0)
+    packing, random = (
+        Packing(packing.bits, packing.block, _ROWS, packing.columns, 0),
+        np.random.default_rng(0),
+    )
     weight, inputs = _random_weight(random, dtype, packing)
     plan, ids = quantized.dequantize(dtype, packing, _ROWS - 3), random.integers(_ROWS, size=_ROWS - 3)
     inputs["out"] = trial.encode(weight[3:] * np.nan, dtype)

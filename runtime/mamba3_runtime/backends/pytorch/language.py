@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mamba3_files.adapters import Base, Factors
 from mamba3_model import Mamba3Config, Mamba3LM
-from mamba3_model.checkpoint.adapters import describe
+from mamba3_model.checkpoint.adapters import describe, weights_of
 from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.inference.pooled import PooledLM
@@ -56,18 +56,16 @@ class LanguageBackend(TorchBackend):
         del self._module, self._model, self._stage, self._tokens, self._picked
 
     def _load_model(self, bundle: Any) -> Callable[..., Tensor]:
-        stored = stored_weights(bundle)
-        weights = {name: x.to(self._device) if self._on_gpu else x.float() for name, x in stored.items()}
-        self._module = model = Mamba3LM.from_weights(
-            Mamba3Config.from_dict(self.manifest.config), weights
-        ).eval()
+        weights = {name: x.to(self._device) for name, x in stored_weights(bundle).items()}
+        config, dtype = Mamba3Config.from_dict(self.manifest.config), None if self._on_gpu else torch.float32
+        self._module = model = Mamba3LM.from_weights(config, weights, dtype, self.manifest.packings)
         self.pool = self._make_pool(self.state_dtype if self._on_gpu else None)
         return (FusedLM if self._on_gpu else PooledLM)(model, self.pool)
 
     @placed
     def adapter_base(self) -> Base:
         base = describe(self._module)  # read now, in this context: the caller holds no lock later
-        samples = {name: base.sample(name) for name in self._module.state_dict()}
+        samples = {name: base.sample(name) for name in weights_of(self._module)}
         return base._replace(sample=lambda name: samples.get(name, []))
 
     @placed

@@ -81,7 +81,7 @@ class _LiveLanguageBackend(_LiveBackend, LanguageBackend):
     def _load_model(self, live: Any) -> Callable[..., Tensor]:
         self._attach(live)
         self._module = live.module
-        self._fuses = gpu.device_of(live.module.lm_head.weight) is not None
+        self._fuses = gpu.device_of(live.module.backbone.norm_f.weight) is not None
         if not self._fuses:
             return PooledLM(live.module, self.pool)
         self._fused: FusedLM | None = FusedLM(live.module, self.pool)
