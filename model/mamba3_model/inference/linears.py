@@ -24,7 +24,7 @@ class FusedLinear:
     def __init__(
         self, name: str, kind: str, weight: Any, bias: Tensor | None, device: Device, norm: tuple[bool, float]
     ) -> None:
-        self.name, self.rows, self.dtype = name, weight.shape[0], weight.dtype
+        self.name, self.weight, self.rows, self.dtype = name, weight, weight.shape[0], weight.dtype
         self.width = self.rows // (2 if kind == "gate" else 1)  # of the kernel's output
         self.bias = None if bias is None else bias.detach()
         self._read(weight, kind, device, norm)
@@ -58,16 +58,16 @@ class FusedQuantizedLinear(FusedLinear):
     """Compiles and checks every kernel that it may launch."""
 
     def _read(self, weight: QuantizedWeight, kind: str, device: Device, norm: tuple[bool, float]) -> None:
-        self._weight, self.operands, dtype = weight, quantized.operands(weight), gpu.DTYPES[self.dtype]
+        self.operands, dtype = quantized.operands(weight), gpu.DTYPES[self.dtype]
         self.matvecs = qualify.matvecs(device, kind, dtype, weight.packing, *norm)
         quantized.linear_plans(device, weight, overlap=True)
         qualify.dequantize(device, dtype, weight.packing, 1)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.biased(quantized.product(x, self._weight, overlap=True))
+        return self.biased(quantized.product(x, self.weight, overlap=True))
 
     def onto(self, out: Tensor, x: Tensor) -> Tensor:
-        return self.biased(quantized.product(x, self._weight, onto=out, overlap=True))
+        return self.biased(quantized.product(x, self.weight, onto=out, overlap=True))
 
     def wide(self, x: Tensor) -> Tensor:
-        return quantized.product(x, self._weight, wide=True, overlap=True)
+        return quantized.product(x, self.weight, wide=True, overlap=True)

@@ -1,0 +1,88 @@
+"""Quantised language models on the kernels, against the float32 model on the same weights."""
+
+import pytest
+import torch
+
+from mamba3_files.adapters import Factors
+from mamba3_model import Mamba3Config, Mamba3LM
+from mamba3_model.checkpoint.quantizer import quantize, quantize_language_model
+from mamba3_model.inference.adapters import AdapterBank
+from mamba3_model.inference.fused import FusedLM
+from mamba3_model.layers.quantized import QuantizedWeight, quantized_weights
+from mamba3_model.ops import gpu, quantized
+from mamba3_plugins.dense import qualify
+from mamba3_plugins.quantized import Packing
+from tests.kernels import TORCH_DTYPES, bench, empty_cache, pool_for
+from tests.support import LOGITS_BOUND, error
+
+__all__ = ["bench", "empty_cache"]
+large = pytest.mark.large
+
+
+def models(mode, dtype, width, **changes):
+    torch.manual_seed(0)
+    sizes = {"d_model": width, "n_layer": 2, "d_intermediate": 2 * width, "vocab_size": 150}
+    layer = {"ssm_cfg": {"layer": "Mamba3", "d_state": 8, "headdim": 4}, "a_activation": "heavy_tail"}
+    model = Mamba3LM(Mamba3Config.from_dict(sizes | layer | changes), dtype=TORCH_DTYPES[dtype])
+    model = quantize_language_model(model, mode).requires_grad_(False)
+    widened = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
+    weights = {name: x.clone() for name, x in model.named_parameters()} | widened
+    return model, Mamba3LM.from_weights(model.config, weights, torch.float32).requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    "mode, dtype, width, changes",
+    [
+        ("int4", "bf16", 64, {}),
+        pytest.param("int8", "f16", 72, {"tie_embeddings": False, "rms_norm": False}, marks=large),
+        pytest.param("int4", "f32", 36, {"projection_bias": True}, marks=large),
+        pytest.param("int8", "bf16", 18, {}, marks=large),  # whose rows are too ragged for matvec.cu
+    ],
+)
+def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode, dtype, width, changes):
+    model, exact = models(mode, dtype, width, **changes)
+    ids, place = torch.randint(150, (9, 8)), bench.torch_device
+    factors = {
+        name: Factors(
+            *(0.1 * torch.randn(2, size).numpy() for size in exact.get_submodule(name).weight.shape[::-1])
+        )
+        for name in ("backbone.layers.0.mixer.in_proj", "backbone.layers.1.mlp.fc2")
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(gpu, "device_of", lambda tensor: None)
+        base = exact(ids).logits
+        for name, (down, up) in factors.items():
+            exact.get_submodule(name).weight += torch.tensor(up.T @ down)
+        adapted = exact(ids).logits
+    assert error(adapted, base) > 2 * LOGITS_BOUND[dtype]
+
+    monkeypatch.setenv("MAMBA3_ROUTE", "general")
+    monkeypatch.setattr(quantized, "PIECE_WEIGHTS", {"cpu": 1, "cuda": 1})  # 64 rows at a time
+    monkeypatch.setattr(QuantizedWeight, "_unpack", None)  # nothing may fall back to PyTorch
+    fused, bank = FusedLM(model.to(place), pool_for(model, 9, "f32")), AdapterBank(model, 9)
+    bank.add(1, factors)
+    bank.of_slot.fill_(1)
+    for want, adapters in ((base, None), (adapted, bank)):
+        for slot in range(9):
+            fused.pool.clear(slot)
+        for rows, first, last in ((9, 0, 4), (9, 4, 5), (3, 5, 7), (1, 7, 8)):
+            slots = torch.arange(rows, dtype=torch.int32, device=place)
+            positions = torch.arange(last - first, device=place).expand(rows, -1)
+            given = ids[:rows, first:last].int().to(place)
+            got = fused(given, slots, torch.full_like(slots, last - first), positions, adapters)
+            assert got.dtype == torch.float32 and error(got, want[:rows, first:last]) < LOGITS_BOUND[dtype]
+
+
+def test_kernels_that_fail_their_check_leave_the_work_to_pytorch(bench, empty_cache, monkeypatch):
+    weight = quantize(torch.randn(70, 64).bfloat16(), Packing(4, 64, 70, 64, 3)).to(bench.torch_device)
+    for name, value in ("QUALIFIED", ()), ("_verdicts", {}), ("matvecs", qualify.matvecs.__wrapped__):
+        monkeypatch.setattr(qualify, name, value)
+    for name in ("matvec_fault", "dequantize_fault"):
+        monkeypatch.setattr(qualify, name, lambda *sizes: "it is wrong")
+    monkeypatch.setattr(gpu, "run", None)
+    x = torch.randn(2, 64, device=bench.torch_device).bfloat16()
+    with pytest.warns(RuntimeWarning, match="failed its check") as caught:
+        assert torch.equal(weight.linear(x), x @ weight.dequantize().T)
+    assert len(caught) == 2
+    ids = torch.tensor([[3, 1]], device=bench.torch_device)
+    assert torch.equal(quantized.lookup(weight, ids), weight.dequantize()[ids])
