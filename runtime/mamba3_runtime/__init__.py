@@ -10,7 +10,8 @@ from mamba3_runtime.errors import (
     StreamError,
 )
 from mamba3_runtime.scheduling import OverloadedError, Scheduler, Session
-from mamba3_runtime.streams.runtime import Runtime, Stream
+from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.streams.stream import Stream
 from mamba3_runtime.text.generation import generate
 from mamba3_runtime.text.sampling import Sampler
 from mamba3_runtime.text.schema import Schema

@@ -20,7 +20,8 @@ import triton_python_backend_utils as triton
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.errors import NonFiniteError, StreamError
 from mamba3_runtime.streams.framing import join
-from mamba3_runtime.streams.runtime import Runtime, Stream
+from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.streams.stream import Stream
 
 
 class TritonPythonModel:

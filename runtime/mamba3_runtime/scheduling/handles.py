@@ -8,7 +8,8 @@ from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from mamba3_runtime.scheduling.jobs import GenerationJob, SessionState, Token
+from mamba3_runtime.scheduling.jobs import GenerationJob, SessionState
+from mamba3_runtime.scheduling.scores import PackedTokens, Token
 from mamba3_runtime.scheduling.worker import Worker
 
 T = TypeVar("T")
@@ -74,7 +75,13 @@ class Generation:
     @property
     def ready(self) -> int:
         """How many tokens can be read without waiting."""
-        return len(self._job.unread)
+        job = self._job
+        return max(0, job.packed - job.unpacked) + len(job.unread)
+
+    @property
+    def cached_tokens(self) -> int:
+        """How many of the prompt's tokens came from the prefix cache. It is final once one is generated."""
+        return self._job.cached_tokens
 
     def close(self) -> None:
         """Stop generating, and free the slot."""
@@ -119,6 +126,13 @@ class Generation:
     def _pop(self, stop: type[Exception]) -> Token:
         if self._closed:
             raise stop
-        if self._job.unread:
-            return self._job.unread.popleft()
-        raise self._job.error or stop
+        if not (unread := self._job.unread):
+            raise self._job.error or stop
+        if not isinstance(first := unread[0], PackedTokens):
+            unread.popleft()
+            return first
+        if first.left > 1:
+            self._job.unpacked += 1
+        else:
+            unread.popleft()
+        return first.pop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -13,8 +13,9 @@ import numpy as np
 
 from mamba3_runtime.bundle.manifest import Manifest
 from mamba3_runtime.errors import StreamError
+from mamba3_runtime.scheduling.scores import FinalToken, PackedTokens, PromptScores, Scorer, Token, pack
 from mamba3_runtime.streams.framing import join
-from mamba3_runtime.streams.runtime import Stream
+from mamba3_runtime.streams.stream import Stream
 from mamba3_runtime.streams.tensors import cut, gather
 from mamba3_runtime.text.sampling import Sampler
 from mamba3_runtime.updating.adapters import Adapter
@@ -31,19 +32,9 @@ class StoppedError(StreamError):
     """The scheduler is closed or suspended."""
 
 
-class Token(NamedTuple):
-    id: int
-    logprob: float | None = None  # the model's own, before penalties, temperature and filters
-    top: tuple[tuple[int, float], ...] = ()  # the likeliest ids and their logprobs, best first
-
-    @property
-    def final(self) -> bool:
-        """Whether it finishes a reply to a schema."""
-        return type(self) is _FinalToken
-
-
-class _FinalToken(Token):
-    """A class of its own, so that a token still unpacks into three values."""
+class CacheOptions(NamedTuple):
+    salt: bytes | None  # a digest
+    checkpoints: tuple[int, ...]
 
 
 class Group:
@@ -76,6 +67,7 @@ class Job:
     started = False  # whether it has changed the state
     paused = False
     tokens_left = 0  # to generate
+    cut = 0  # where a block of its input must end, so that the state can be cached; 0 for nowhere
 
     def __init__(self, state: SessionState, mode: Mode, inputs: Any, length: int) -> None:
         self.state, self.mode, self.inputs = state, mode, inputs
@@ -94,6 +86,11 @@ class Job:
         """The tokens that run next."""
         start = self.length - self.remaining
         return slice(start, start + self.size)
+
+    @property
+    def before_cut(self) -> int:
+        """How many tokens may run in one block."""
+        return self.cut - self.span.start if self.cut else self.remaining
 
     def next_inputs(self) -> Any:
         return self.inputs if self.size == self.length else self.inputs[self.span]
@@ -157,6 +154,12 @@ class GenerationJob(Job):
     complete = False  # set just before the last token appears
     ended = False
     error: BaseException | None = None
+    until: Callable[[int], bool] | None = None
+    cache_options: CacheOptions | None = None  # without them it doesn't use the prefix cache
+    cached_tokens = 0
+    packed = unpacked = (
+        0  # tokens that share a place in `unread`: added by the worker, and taken by the reader
+    )
 
     def __init__(
         self,
@@ -172,11 +175,47 @@ class GenerationJob(Job):
             state, "sample" if scorer is None else "all" if echo else "last", prompt, len(prompt)
         )
         self.sampler, self.tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
-        self.unread: deque[Token] = deque([Token(int(prompt[0]))] if echo else [])  # the reader pops
+        self.unread: deque[Token | PackedTokens] = deque([Token(int(prompt[0]))] if echo else [])
+        self.prompt, self.reply = prompt, list[int]()
+        self.echoed_top = min(scorer.top, scorer.vocab_size) if scorer and echo else None
+        self._scored: list[np.ndarray] | None = None  # the prompt's packed scores, while the cache needs them
+        self._logits: np.ndarray | None = None  # after the last token that was fed, likewise
+
+    def record_scores(self) -> None:
+        """From now on, hold what `prompt_scores` needs."""
+        self._scored = None if self.echoed_top is None else []
+
+    def prompt_scores(self) -> PromptScores | None:
+        if self._scored is None or self._logits is None:
+            return None
+        return PromptScores(np.concatenate(self._scored)[:-1], self._logits)
+
+    def skip(self, count: int, scores: PromptScores | None) -> None:
+        """The stream has been given the state that follows the prompt's first `count` tokens."""
+        self.cached_tokens = self.state.length = count
+        self.remaining -= count
+        if scores is not None:
+            self._echo_packed(scores.rows)
+            self._echo(scores.logits[None], self.prompt[count : count + 1])
+
+    def _echo(self, logits: np.ndarray, ids: np.ndarray) -> None:
+        assert self._scorer is not None and self.echoed_top is not None
+        tokens = map(self._scorer.score, logits, ids)
+        if self._scored is None:
+            return self.unread.extend(tokens)
+        self._echo_packed(pack(tokens, self.echoed_top))
+        self._logits = logits[-1].copy()
+
+    def _echo_packed(self, rows: np.ndarray) -> None:
+        """A block takes one place, so that a slow reader doesn't pause a job that others are waiting for."""
+        if len(rows) and self._scored is not None:
+            self._scored.append(rows)
+            self.unread.append(PackedTokens(rows))
+            self.packed += len(rows) - 1
 
     def advance(self, result: Any) -> bool:
-        if self._scorer and self.mode == "all":
-            self.unread.extend(map(self._scorer.score, result, self.inputs[1:][self.span]))
+        if self.mode == "all":
+            self._echo(result, self.prompt[1:][self.span])
         self.remaining -= self.size
         if self.remaining or not self.tokens_left:
             return not self.remaining
@@ -186,31 +225,15 @@ class GenerationJob(Job):
             token, self.mode = self._scorer.choose(result[-1], self.sampler), "last"
         self.tokens_left -= 1
         if self.sampler.adjustment and self.sampler.finished:
-            token, self.tokens_left = _FinalToken(*token), 0
+            token, self.tokens_left = FinalToken(*token), 0
         self.complete = not self.tokens_left or token.id in self._stop_ids
+        if self.until and self.until(token.id):
+            self.complete = True
         self.unread.append(token)
+        self.reply.append(token.id)
         self.inputs = [token.id]
         self.remaining = self.length = 1
         return self.complete
 
     def end(self, error: BaseException | None) -> None:
-        self.error, self.ended = error, True
-
-
-class Scorer(NamedTuple):
-    """Reduces each row of logits to its logprobs at once, so that a prompt's logits are never all held."""
-
-    vocab_size: int
-    top: int
-
-    def choose(self, logits: np.ndarray, sampler: Sampler) -> Token:
-        return self.score(logits, sampler.choose(logits, self.vocab_size))
-
-    def score(self, logits: np.ndarray, token: int) -> Token:
-        logits = logits[: self.vocab_size]
-        best = logits.argmax()
-        total = float(logits[best]) + float(np.log(np.exp(logits - logits[best]).sum(dtype=np.float64)))
-        count = min(self.top, len(logits))
-        ids = [best][:count] if count < 2 else np.argpartition(logits, -count)[-count:]
-        top = sorted(((int(id), float(logits[id]) - total) for id in ids), key=lambda pair: -pair[1])
-        return Token(int(token), float(logits[token]) - total, tuple(top))
+        self.error, self.ended, self._scored, self._logits = error, True, None, None

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mamba3_runtime.scheduling.jobs import Group, Job
 
@@ -56,9 +56,9 @@ class FairQueue:
         due = max(self.running[job] + _TURN_SECONDS, self.next_turn)
         return job if not group.running and time.monotonic() > due else None
 
-    def prefill_order(self) -> Iterator[Job]:
+    def prefill_order(self, is_awaited: Callable[[Job], bool]) -> Iterator[Job]:
         """The running jobs with several tokens to go. A group's turn is over once one has been taken."""
         jobs = [job for job in self.running if job.remaining > 1]
-        for job in sorted(jobs, key=lambda job: job.group.last_block):
+        for job in sorted(jobs, key=lambda job: (job.group.last_block, not is_awaited(job))):
             job.group.last_block = time.monotonic()
             yield job

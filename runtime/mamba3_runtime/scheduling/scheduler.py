@@ -5,15 +5,17 @@ from __future__ import annotations
 import asyncio
 import os
 import threading
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
+from mamba3_runtime.scheduling.cache import DEFAULT_BYTES, CacheStats, check_options
 from mamba3_runtime.scheduling.handles import Call, Change, Generation
-from mamba3_runtime.scheduling.jobs import CallJob, GenerationJob, Group, Job, Scorer, SessionState
+from mamba3_runtime.scheduling.jobs import CallJob, GenerationJob, Group, Job, SessionState
 from mamba3_runtime.scheduling.quota import Quota
+from mamba3_runtime.scheduling.scores import Scorer
 from mamba3_runtime.scheduling.worker import Worker, refusal
 from mamba3_runtime.streams.inputs import Ids, check_ids
 from mamba3_runtime.streams.results import MAX_RESULT_BYTES
@@ -44,6 +46,7 @@ class Scheduler:
         max_queue: How many calls, or groups of calls, may be queued or running.
         max_sessions: How many sessions may be open. By default, the slots and 4 GiB of host memory.
         block_tokens: How many tokens of long inputs run between two decoding steps.
+        cache_bytes: The prefix cache's limit, in slots and host memory together. 0 switches it off.
 
     Raises:
         ValueError: From any call, for a bad argument. Like the two below, it leaves the session unchanged.
@@ -58,6 +61,7 @@ class Scheduler:
         max_queue: int = 1024,
         max_sessions: int | None = None,
         block_tokens: int | None = None,
+        cache_bytes: int = DEFAULT_BYTES,
     ) -> None:
         self.runtime = runtime
         self._manifest = runtime.manifest.public
@@ -69,7 +73,8 @@ class Scheduler:
         self.max_queue = check_count("max_queue", max_queue, 1)
         self.max_sessions = check_count("max_sessions", max_sessions, 1)
         self._quota = Quota(max_queue, max_sessions)
-        self._worker = Worker(runtime, self._quota, check_count("block_tokens", block_tokens, 1))
+        check_count("block_tokens", block_tokens, 1)
+        self._worker = Worker(runtime, self._quota, block_tokens, check_count("cache_bytes", cache_bytes, 0))
 
     @property
     def closed(self) -> bool:
@@ -87,6 +92,10 @@ class Scheduler:
         load = used["calls"], used["sessions"], slots.used, slots.parked
         return Stats(*load, worker.batches, worker.tokens, slots.swaps)
 
+    def cache_stats(self) -> CacheStats:
+        """The prefix cache's size, and its hits and evictions since the start."""
+        return self._worker.cache.stats()
+
     def open(self, *, adapter: str | Adapter | None = None) -> Session:
         """A new session, with zero state, on a loaded `adapter` or none. It takes no slot until it is fed."""
         return self._session(adapter, persistent=True)
@@ -97,7 +106,7 @@ class Scheduler:
         return self._session(parked.adapter, persistent=True, parked=parked, length=parked.length)
 
     def _session(self, adapter: str | Adapter | None, **state: Any) -> Session:
-        return Session(self, SessionState(adapter=self.runtime._adapters.find(adapter), **state))
+        return Session(self, SessionState(adapter=self.runtime.find_adapter(adapter), **state))
 
     def reload(self, bundle: str | os.PathLike[str], *, keep_state: bool) -> Change:
         """A future of `Runtime.reload`, which treats sessions as streams.
@@ -140,7 +149,7 @@ class Scheduler:
         return self._session(adapter, persistent=False).feed(inputs, last_only=last_only)
 
     def generate(self, prompt: Ids, *, adapter: str | Adapter | None = None, **options: Any) -> Generation:
-        """`Session.generate`, with the same options, from zero state, which is then dropped."""
+        """`Session.generate`, with the same options, from zero state or the longest cached prefix."""
         return self._session(adapter, persistent=False).generate(prompt, **options)
 
     def complete(
@@ -153,6 +162,7 @@ class Scheduler:
         stop_token_ids: Iterable[int] = (),
         ignore_eos: bool = False,
         adapter: str | None = None,
+        cache_salt: str | None = None,
     ) -> AsyncIterator[str]:
         """The text that follows `prompt`, in pieces of whole characters. It ends as `generate`'s does."""
         if (tokenizer := self.runtime.tokenizer) is None:
@@ -172,7 +182,12 @@ class Scheduler:
         )
         completion.check(self.runtime.vocab_size)
         tokens = self.generate(
-            ids, max_tokens=max_tokens, sampler=sampler, stop_ids=completion.stop_ids, adapter=adapter
+            ids,
+            max_tokens=max_tokens,
+            sampler=sampler,
+            stop_ids=completion.stop_ids,
+            adapter=adapter,
+            cache_salt=cache_salt,
         )
         return _text(tokens, completion)
 
@@ -238,6 +253,14 @@ class Session:
         """Whether it was closed, or has lost its state to a cancelled or failed call."""
         return self._state.refusal is not None
 
+    def runs_on(self, adapter: Adapter | None) -> bool:
+        """Whether it has this very adapter, and not other weights of the same name."""
+        return self._state.adapter is adapter
+
+    def end_on_reset(self) -> None:
+        """From now on, a reload without `keep_state` ends the session instead of resetting it."""
+        self._state.ends_on_reset = True
+
     def feed(self, inputs: Any, *, last_only: bool = False, reset: bool = False, close: bool = False) -> Call:
         """Queue `Stream.feed(inputs, last_only=last_only)`, and return a future of its outputs.
 
@@ -246,7 +269,7 @@ class Session:
         """
         inputs, length = check_inputs(self._manifest, inputs)
         if self._manifest.whole_calls:  # the worker can't cut it to the back end's limit
-            list(self._runtime._batcher.plan([length], last_only))
+            self._runtime.check_length(length)
         size = size_in_bytes(self._manifest.outputs, length, last_only)
         if size > MAX_RESULT_BYTES:
             raise ValueError(
@@ -267,6 +290,9 @@ class Session:
         logprobs: int | None = None,
         echo: bool = False,
         group: Group | None = None,
+        cache_salt: str | None = None,
+        checkpoints: Iterable[int] = (),
+        until: Callable[[int], bool] | None = None,
     ) -> Generation:
         """Return the tokens that follow `prompt`. The last one is not fed: start the next call with it.
 
@@ -277,6 +303,12 @@ class Session:
             logprobs: Give each token its logprob, and this many alternatives.
             echo: Give the prompt's tokens and logprobs first. It needs `logprobs`.
             group: From `Scheduler.group`.
+            cache_salt: Share cached prefixes only with generations that have the same salt. Only
+                `Scheduler.generate` uses the cache, since a session has a state of its own.
+            checkpoints: Up to 16 lengths at which later prompts are likely to part from this one, such as the
+                end of a system prompt. The ends of the prompt and of the reply need not be given.
+            until: Called with each new id, in the scheduler's thread, so it must be quick. If it returns
+                True, that token is the last.
         """
         if self._manifest.kind != LANGUAGE_MODEL:
             raise ValueError("only a language model can generate: use `feed`")
@@ -287,6 +319,9 @@ class Session:
             raise ValueError(f"sampler must be a Sampler, not {type(sampler).__name__}")
         if not isinstance(group, Group | None):
             raise ValueError("group must come from `with scheduler.group() as group`")
+        if not (until is None or callable(until)):
+            raise ValueError(f"until must be a function of a token id, not {type(until).__name__}")
+        cache_options = check_options(cache_salt, checkpoints, length)
         if echo and logprobs is None:
             raise ValueError("echo gives the prompt's logprobs, so it needs `logprobs`")
         check_count("max_tokens", max_tokens, 0)
@@ -295,7 +330,8 @@ class Session:
         stops = frozenset(map(int, check_ids(list(stop_ids), vocab_size)))
         (sampler := sampler or Sampler(0)).check(vocab_size)
         job = GenerationJob(self._state, ids, max_tokens, sampler.start(ids, stops), stops, scorer, echo)
-        job.group = group or job.group
+        job.group, job.until = group or job.group, until
+        job.cache_options = None if self._state.persistent else cache_options
         self._submit(job, **{} if group else {"places": 1, "nbytes": ids.nbytes})
         return Generation(self._worker, job)
 

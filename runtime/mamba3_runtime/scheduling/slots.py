@@ -7,15 +7,22 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from mamba3_runtime.errors import PoolFullError
+from mamba3_runtime.scheduling.checkpoints import Checkpoints
 from mamba3_runtime.scheduling.jobs import OverloadedError, SessionState
 from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.streams.stream import Stream
 
 
 class Slots:
     def __init__(
-        self, runtime: Runtime, max_temporary: int, lose: Callable[[SessionState, Exception], None]
+        self,
+        runtime: Runtime,
+        cached: Checkpoints,
+        max_temporary: int,
+        lose: Callable[[SessionState, Exception], None],
     ) -> None:
         self._runtime, self._max_temporary, self._lose = runtime, max_temporary, lose
+        self._cached = cached  # they lie in the slots that are not `used`
         self._idle: OrderedDict[SessionState, None] = OrderedDict()  # least recently used first
         self._temporary = 0  # parked states of calls without a session
         self.used = self.parked = self.swaps = 0
@@ -69,19 +76,26 @@ class Slots:
         self._temporary += not state.persistent
         self.swaps += 1
 
-    def release(self, state: SessionState) -> None:
+    def take_stream(self, state: SessionState) -> Stream:
+        """Count the state's slot as free, and leave it to the caller to close its stream."""
+        stream, state.stream = state.stream, None
+        assert stream is not None
         self._idle.pop(state, None)
+        self.used -= 1
+        return stream
+
+    def release(self, state: SessionState) -> None:
         if state.stream is not None:
-            state.stream.close()
-            self.used -= 1
+            self.take_stream(state).close()
         if state.parked is not None:
             self.parked -= 1
             self._temporary -= not state.persistent
-        state.stream = state.parked = None
+        state.parked = None
 
     def _swap_in(self, state: SessionState, reset: bool) -> bool:
         runtime = self._runtime
         if self.used < runtime.max_streams:
+            self._cached.free_slot()
             with contextlib.suppress(PoolFullError):  # the runtime has other users
                 fresh = reset or state.parked is None
                 stream = runtime.open(adapter=state.adapter) if fresh else runtime.resume(state.parked)

@@ -6,7 +6,6 @@ of the longer inputs. Only a session's first job ever runs, which keeps its call
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import logging
 import math
@@ -19,10 +18,12 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from mamba3_runtime.errors import NonFiniteError, StreamError
+from mamba3_runtime.scheduling.cache import PrefixCache
 from mamba3_runtime.scheduling.draining import Drain
 from mamba3_runtime.scheduling.jobs import GenerationJob, Group, Job, Mode, SessionState, StoppedError
 from mamba3_runtime.scheduling.policy import FairQueue
 from mamba3_runtime.scheduling.quota import Quota
+from mamba3_runtime.scheduling.readers import Readers
 from mamba3_runtime.scheduling.slots import Slots
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.tensors import size_in_bytes
@@ -40,7 +41,7 @@ _log = logging.getLogger("mamba3_runtime")
 
 
 class Worker:
-    def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int) -> None:
+    def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int, cache_bytes: int) -> None:
         self._runtime, self.quota, self._block_tokens = runtime, quota, block_tokens
         manifest = runtime.manifest
         self._block_tokens *= manifest.framing.hop if manifest.framing else 1
@@ -50,14 +51,15 @@ class Worker:
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # reentrant, so __del__ may use it
         self._states: set[SessionState] = set()
         self._queue = FairQueue()
-        self._to_wake: list[GenerationJob] = []
+        self._readers = Readers()
         self._last_step = -math.inf
         self._failures, self._last_failure = 0, -math.inf
         self._stopping = False
         self._drain: Drain | None = None
         self._groups: set[Group] = set()  # those that have had a job, and may get more
         gates(runtime).append(self.between_requests)
-        self.slots = Slots(runtime, quota.max_sessions, self._lose)
+        self.cache = PrefixCache(runtime, cache_bytes, self._queue.add)
+        self.slots = Slots(runtime, self.cache.checkpoints, quota.max_sessions, self._lose)
         self.batches = self.tokens = 0
         self.thread = threading.Thread(target=self._main, name="mamba3-scheduler", daemon=True)
         self.thread.start()
@@ -141,7 +143,7 @@ class Worker:
                 continue
             while state.jobs:
                 self._finish(state, StoppedError("the scheduler stopped before this call began"))
-        self._wake_readers()
+        self._readers.wake()
         done.set()
 
     def stop(self, cancel: bool) -> None:
@@ -158,6 +160,8 @@ class Worker:
             while self._queue.running or self._queue.waiting or not self._stopping:
                 self._read_inbox()
                 self._admit()
+                if self.cache.checkpoints.crowded:
+                    self.cache.checkpoints.tidy()
                 self._round()
                 if self._drain:
                     self._check_drain(self._drain)
@@ -169,7 +173,8 @@ class Worker:
             while not self._inbox.empty():
                 self._inbox.get()()
             self.stop(cancel=True)
-            self._wake_readers()
+            self.cache.checkpoints.clear()
+            self._readers.wake()
             gates(self._runtime).remove(self.between_requests)
 
     def _enqueue(self, job: Job) -> None:
@@ -177,6 +182,7 @@ class Worker:
             return
         if job.group.open:
             self._groups.add(job.group)
+        self.cache.enter(job)
         self._queue.add(job)
 
     def _begin_drain(self, drain: Drain) -> None:
@@ -190,9 +196,10 @@ class Worker:
         if not drain.over.is_set():
             if self._queue.running or self._queue.waiting or self._groups:
                 return
-            self._wake_readers()
+            self._readers.wake()
             drain.reached.set()
             drain.over.wait()
+        self.cache.check_weights()
         for state in list(self._states) if drain.resets else ():
             if state.ends_on_reset and state.length and not (state.jobs and state.jobs[0].resets):
                 self._lose(state, StreamError("the model was reloaded without keep_state"))
@@ -212,9 +219,10 @@ class Worker:
 
     def _read_inbox(self) -> None:
         if not self._queue.running:
-            self._wake_readers()
+            self._readers.wake()
             if not self._queue.waiting:
-                self._inbox.get()()
+                with contextlib.suppress(Empty):
+                    self._inbox.get(timeout=_COPY_POLL_SECONDS if self.cache.checkpoints.crowded else None)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
@@ -223,6 +231,9 @@ class Worker:
         pause = _SLOT_POLL_SECONDS
         while queue.waiting and time.monotonic() < deadline:
             job = queue.next_waiting()
+            if self.cache.must_wait(job):
+                queue.remove(job)
+                continue
             try:
                 if not self._is_prepared(job):  # meanwhile, jobs that have a slot already may pass it
                     pause = _COPY_POLL_SECONDS
@@ -240,17 +251,20 @@ class Worker:
                 self._inbox.get(timeout=pause)()
 
     def _is_prepared(self, job: Job) -> bool:
-        return job.mode == "snapshot" or self.slots.prepare(job.state, job.resets and not job.started)
+        if job.mode == "snapshot":
+            return True
+        return self.slots.prepare(job.state, job.resets and not job.started) and self.cache.prepare(job)
 
     def _start(self, job: Job) -> bool:
         state = job.state
         if state.stream is None and not self.slots.exhausted:
-            self._wake_readers()  # before a copy that may be slow
+            self._readers.wake()  # before a copy that may be slow
         reads_parked = job.mode == "snapshot" and state.parked is not None
         if not (reads_parked or self.slots.acquire(state, job.resets and not job.started)):
             return False
         job.started |= job.resets
         self._queue.start(job)
+        self.cache.start(job)
         if job.mode == "snapshot":
             job.advance(state.stream.snapshot() if state.stream else self._runtime.snapshot_of(state.parked))
             self._finish(state)
@@ -260,9 +274,10 @@ class Worker:
         victim = self._queue.victim(job.group)
         if victim is None or not self.slots.can_preempt(victim.state):
             return False
-        self._wake_readers()
+        self._readers.wake()
         self._queue.remove(victim)
         self._queue.add(victim)
+        self.cache.stop(victim)
         start = time.monotonic()
         self.slots.park(victim.state)
         self._queue.next_turn = start + _TURN_SPACING * (time.monotonic() - start)
@@ -275,15 +290,18 @@ class Worker:
             self._run(steps)
             self._last_step = time.monotonic()
         if prefilling:
-            self._wake_readers()
-            self._run(self._fill_block())
+            self._readers.wake()
+            self._run(block := self._fill_block())
+            for job in block:
+                self.cache.fed(job)
 
     def _fill_block(self) -> list[Job]:
         quiet = time.monotonic() - self._last_step > _QUIET_SECONDS
         budget, chosen = self._block_tokens * (_QUIET_BLOCKS if quiet else 1), []
-        for job in self._queue.prefill_order():
+        self.cache.update_claims()
+        for job in self._queue.prefill_order(self.cache.is_awaited):
             cost = self._output_cost if job.mode == "all" else 1
-            job.size = min(job.remaining, math.ceil(budget / cost)) if self._can_cut else job.remaining
+            job.size = min(job.before_cut, math.ceil(budget / cost)) if self._can_cut else job.remaining
             chosen.append(job)
             if (budget := budget - job.size * cost) <= 0:
                 break
@@ -308,11 +326,12 @@ class Worker:
                 return
             return self._fail(jobs, error)
         self._failures = 0
-        self._wake_readers()
+        self._readers.wake()
         self.batches += 1
         for job in jobs:
             state = job.state
             if (result := results.get(state.stream)) is None:
+                self.cache.distrust(job)
                 self._lose(state, NonFiniteError("the model gave NaN or infinity, so the state is lost"))
                 continue
             state.length += job.size
@@ -323,11 +342,12 @@ class Worker:
                 self._lose(state, error)
                 continue
             if done:
+                self.cache.keep_reply(job, partial(self.slots.take_stream, state))
                 self._finish(state)
                 continue
             job.size, job.started = 1, True
             if type(job) is GenerationJob:
-                self._to_wake.append(job)
+                self._readers.due.append(job)
                 # With a call queued behind it, the reader may be waiting for that call instead of reading.
                 if (
                     len(job.unread) >= MAX_UNREAD
@@ -339,7 +359,7 @@ class Worker:
     def _call_runtime(self, mode: Mode, jobs: list[Job]) -> dict[Any, Any]:
         inputs: dict[Any, Any] = {job.state.stream: job.next_inputs() for job in jobs}
         if mode != "sample" or self._runtime.device == "cpu":
-            self._wake_readers()
+            self._readers.wake()
         if mode != "sample":
             return (
                 self._runtime.feed(inputs, last_only=True) if mode == "last" else self._runtime.feed(inputs)
@@ -348,11 +368,12 @@ class Worker:
         samplers: dict[Any, Any] = {
             job.state.stream: job.sampler for job in jobs if job.size == job.remaining
         }
-        return self._runtime.sample(inputs, samplers, on_launch=self._wake_readers)
+        return self._runtime.sample(inputs, samplers, on_launch=self._readers.wake)
 
     def _pause(self, job: GenerationJob) -> None:
         job.paused = True
         self._queue.remove(job)
+        self.cache.stop(job)
         self.slots.mark_idle(job.state)
         if not job.unread:  # the reader caught up before it could see `paused`
             self.resume(job)
@@ -360,6 +381,7 @@ class Worker:
     def _finish(self, state: SessionState, error: Exception | None = None) -> None:
         """End the session's first job, and queue its next."""
         job = state.jobs.popleft()
+        self.cache.leave(job)
         self._queue.remove(job)
         self.slots.mark_idle(state)
         if state.jobs:
@@ -374,6 +396,7 @@ class Worker:
         if broken:
             self._failures, self._last_failure = self._failures + 1, time.monotonic()
         for job in jobs:
+            self.cache.distrust(job)
             self._lose(job.state, error)
 
     def _lose(self, state: SessionState, error: Exception) -> None:
@@ -394,26 +417,7 @@ class Worker:
         self.quota.release(**job.cost)  # first, so that the caller's next job finds room
         job.end(error)
         if type(job) is GenerationJob:
-            self._to_wake.append(job)
-
-    def _wake_readers(self) -> None:
-        """On a GPU this follows the next launch, or readers would hold the GIL while the GPU is idle."""
-        by_loop = defaultdict(list)
-        for job in self._to_wake:
-            if isinstance(waiter := job.waiter, asyncio.Future) and not waiter.done():
-                by_loop[waiter.get_loop()].append(waiter)
-            elif waiter is not None:
-                _wake([waiter])
-        self._to_wake.clear()
-        for loop, waiters in by_loop.items():
-            with contextlib.suppress(RuntimeError):  # the loop is closed
-                loop.call_soon_threadsafe(_wake, waiters)
-
-
-def _wake(waiters: list[Any]) -> None:
-    for waiter in waiters:
-        if not waiter.done():
-            waiter.set_result(None)
+            self._readers.due.append(job)
 
 
 def refusal(state: SessionState) -> StreamError:

@@ -24,6 +24,20 @@ _COUNTERS = {
     "tokens": "Tokens taken in by the model",
     "swaps": "States moved to host memory",
 }
+_CACHE_GAUGES = {
+    "limit": ("limit_bytes", "The prefix cache's memory limit"),
+    "nbytes": ("bytes", "Memory of the cached states, with their ids and logprobs"),
+    "states": ("states", "Cached states"),
+    "slots": ("slots", "Cached states that lie in free slots"),
+    "hit_rate": ("hit_rate", "The share of prompt tokens that came from the cache, since the start"),
+}
+_CACHE_COUNTERS = {
+    "lookups": "Generations that looked in the prefix cache",
+    "hits": "Generations that started from a cached state",
+    "prompt_tokens": "Prompt tokens looked up",
+    "cached_tokens": "Prompt tokens that came from the cache",
+    "evictions": "Cached states dropped for room",
+}
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
 
@@ -53,6 +67,11 @@ class Metrics(Collector):
             yield GaugeMetricFamily(f"mamba3_{name}", meaning, stats[name])
         for name, meaning in _COUNTERS.items():
             yield CounterMetricFamily(f"mamba3_{name}", meaning, stats[name])
+        cache = self._scheduler.cache_stats()
+        for field, (name, meaning) in _CACHE_GAUGES.items():
+            yield GaugeMetricFamily(f"mamba3_cache_{name}", meaning, getattr(cache, field))
+        for name, meaning in _CACHE_COUNTERS.items():
+            yield CounterMetricFamily(f"mamba3_cache_{name}", meaning, getattr(cache, name))
 
     def response(self) -> Response:
         return Response(prometheus.generate_latest(self._registry), media_type=prometheus.CONTENT_TYPE_LATEST)

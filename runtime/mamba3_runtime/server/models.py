@@ -87,10 +87,13 @@ class Models:
         """The model's adapter as it is now, for the whole of one request. The base model has none."""
         if model is None or model == self._name:
             return None
-        if (adapter := self._scheduler.runtime._adapters.named.get(model)) is None:
+        try:
+            return self._scheduler.runtime.find_adapter(model)
+        except ValueError:
             known = ", ".join(map(repr, self.names[:16]))
-            raise HTTPException(404, f"there is no model {reprlib.repr(model)}: this server has {known}")
-        return adapter
+            raise HTTPException(
+                404, f"there is no model {reprlib.repr(model)}: this server has {known}"
+            ) from None
 
     async def repository(self, request: Request) -> Response:
         states = dict.fromkeys(self.names, "READY")

@@ -32,7 +32,7 @@ class _Entry:
     ending: bool = False  # it stays here until its last call has run, and is saved if that never does
 
     def __post_init__(self) -> None:
-        self.session._state.ends_on_reset = True  # its client must hear of that
+        self.session.end_on_reset()  # its client must hear of that
 
 
 class Sequences:
@@ -75,7 +75,7 @@ class Sequences:
         entry, start, offset = self._entries.get(key), options.sequence_start, options.sequence_offset
         if entry is not None and (entry.ending or entry.session.closed):
             entry = None
-        if entry is not None and start and entry.session._state.adapter is not adapter:
+        if entry is not None and start and not entry.session.runs_on(adapter):
             entry = None  # it starts again on the adapter's newer weights
         if entry is None and not start:
             raise HTTPException(

@@ -24,17 +24,17 @@ from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.bundle.snapshot import Parked
 from mamba3_runtime.errors import NonFiniteError, PoolFullError, StreamError
 from mamba3_runtime.streams.batching import FrameBatcher, TokenBatcher
-from mamba3_runtime.streams.framing import Framer, Step, no_frames
+from mamba3_runtime.streams.framing import Framer, Step
 from mamba3_runtime.streams.inputs import Ids, check_total
 from mamba3_runtime.streams.results import DeviceArrays, HostArrays, Results, Tokens
 from mamba3_runtime.streams.stacked import StackedCall, Stacker, stack
+from mamba3_runtime.streams.stream import INTERRUPTED, Stream
 from mamba3_runtime.text.sampling import Sampler, draw_batch, is_whole
 from mamba3_runtime.text.tokenizer import Tokenizer
 from mamba3_runtime.updating import changes
 from mamba3_runtime.updating.adapters import Adapter, Adapters
 
 MAX_STREAMS = 1 << 16
-_INTERRUPTED = "was in a call that failed or was interrupted"
 _WENT_NON_FINITE = "gave NaN or infinity"
 _FORKED = (
     "the runtime was loaded before fork(), and CUDA does not work in the child: "
@@ -72,7 +72,8 @@ class Runtime:
         self._streams: WeakSet[Stream] = WeakSet()
         self._adapters = Adapters()
         self._advancing: list[Stream] = []  # of the call in progress, or of one that did not end
-        self._resets = 0  # reloads without keep_state
+        self._set_aside: dict[Stream, None] = {}  # streams whose slots may be taken, oldest first
+        self._reloads = self._resets = 0  # all reloads, and those without keep_state
         self._closed = self._is_forked = False
         if backend.device != "cpu":
             _on_a_gpu.add(self)
@@ -190,7 +191,26 @@ class Runtime:
         """
         return self.resume(self.parse_snapshot(snapshot, keep_state=keep_state))
 
-    # A scheduler swaps streams out with `Stream.park`, which neither checksums the state nor names weights.
+    # From here to `snapshot_of` is the interface for schedulers. They swap streams out with `Stream.park`,
+    # which neither checksums the state nor names weights.
+
+    @property
+    def free_slots(self) -> int:
+        """How many slots hold no stream, not even one that is set aside."""
+        return len(self._free)
+
+    @property
+    def weights_version(self) -> int | None:
+        """A number that changes with the weights. A live module has none, as its own can change unseen."""
+        return self._reloads if self.manifest.files else None
+
+    def find_adapter(self, adapter: str | Adapter | None) -> Adapter | None:
+        """The adapter that `open` would use now. Raises ValueError for an unknown one."""
+        return self._adapters.find(adapter)
+
+    def check_length(self, length: int) -> None:
+        """Raise ValueError if an input of this length can neither run whole nor be cut."""
+        list(self._batcher.plan([length], False))
 
     def resume(self, parked: Parked) -> Stream:
         """A new stream that continues from a state that this runtime parked or parsed."""
@@ -346,6 +366,8 @@ class Runtime:
         self, fill: Callable[[int], None], length: int, adapter: Adapter | None, held: bytes = b""
     ) -> Stream:
         self._check_open()
+        if not self._free and self._set_aside:
+            next(iter(self._set_aside))._release()
         if not self._free:
             raise PoolFullError(
                 f"all {self.max_streams} streams are in use: close one, or load with a larger max_streams"
@@ -377,7 +399,7 @@ class Runtime:
     def _fail_call(self) -> None:
         """Mark the streams of a call that did not end. Checks repeat this, as it can be interrupted too."""
         for stream in self._advancing:
-            stream._fault = _INTERRUPTED
+            stream._fault = INTERRUPTED
         self._advancing = []
 
     def _check_open(self) -> None:
@@ -518,120 +540,3 @@ def _check_slots(max_streams: int) -> int:
     if not is_whole(max_streams) or not 1 <= max_streams <= MAX_STREAMS:
         raise ValueError(f"max_streams must be a whole number from 1 to {MAX_STREAMS}, not {max_streams!r}")
     return int(max_streams)
-
-
-class Stream:
-    """One sequence's state. It holds a slot of its runtime until it is closed or garbage-collected."""
-
-    def __init__(self, runtime: Runtime, slot: int, length: int) -> None:
-        """Use `Runtime.open`."""
-        self._runtime = runtime
-        self._slot = slot
-        self._length = length
-        self._fault: str | None = None
-        self._adapter: Adapter | None = None
-        self._held = b""  # see `Manifest.held`; its frames and arrays count as zeros while the length is 0
-        self._closed = False
-
-    @property
-    def length(self) -> int:
-        """How many tokens the state has taken in."""
-        return self._length
-
-    @property
-    def adapter(self) -> str | None:
-        """The name of its adapter, while it is open."""
-        return adapter.name if (adapter := self._adapter) else None
-
-    @overload
-    def feed(self, ids: Ids, *, last_only: bool = False, on_device: Literal[False] = False) -> np.ndarray: ...
-
-    @overload
-    def feed(self, ids: Any, *, last_only: bool = False, on_device: bool = False) -> Any: ...
-
-    def feed(self, ids: Any, *, last_only: bool = False, on_device: bool = False) -> Any:
-        """`Runtime.feed` for this stream alone: ids to logits, or a module's inputs to its outputs."""
-        return self._runtime.feed({self: ids}, last_only=last_only, on_device=on_device)[self]
-
-    def flush(self) -> Any:
-        """End the sequence: return the outputs that were waiting for later input, and reset the stream.
-
-        They come as `feed` gave them, with no frames if the module has no delay. Raises what `feed` does.
-        """
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self)
-            if (framer := runtime._framer) and not runtime.manifest.whole_calls:
-                return runtime._run_framed(framer, [self], [framer.flush(self._held, self._length)], False)[
-                    self
-                ]
-        self.reset()
-        return no_frames(runtime.manifest.public)
-
-    def fork(self) -> Stream:
-        """A new, independent stream with this one's state. Raises PoolFullError if there is no free slot."""
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self)
-            return runtime._occupy(
-                lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter, self._held
-            )
-
-    def snapshot(self) -> bytes:
-        """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self)
-            backend, draft = (
-                runtime._backend,
-                snapshots.Draft(runtime.manifest.state_bytes, self._adapter, self._held),
-            )
-            backend.transfers.read_into(backend.states, self._slot, draft.body())
-            return draft.finish(runtime._bundle.current_manifest(), self._length)
-
-    def park(self) -> Parked:
-        """Close the stream, and move its state to host memory for `Runtime.resume`: from a GPU, in the
-        background."""
-        with self._runtime._lock:
-            self._runtime._check_stream(self)
-            backend = self._runtime._backend
-            state = backend.transfers.read(backend.states, self._slot)
-            parked = Parked(state, self._length, self._adapter, self._runtime._resets, self._held)
-            self._release()
-        return parked
-
-    def reset(self) -> None:
-        """Go back to zero state, which also makes a failed stream usable again."""
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self, allow_failed=True)
-            self._fault = _INTERRUPTED
-            runtime._clear(self._slot)
-            self._length, self._fault = 0, None
-
-    def close(self) -> None:
-        """Give the slot back. Closing twice is harmless."""
-        with (runtime := self._runtime)._lock:
-            self._release()
-            if not runtime._closed:
-                runtime._adapters.collect(runtime._backend)
-
-    def _release(self) -> None:
-        if not self._closed:
-            self._closed, self._adapter = True, None
-            self._runtime._free.append(self._slot)
-
-    def __del__(self) -> None:
-        self._release()  # without the lock, which this thread may hold; an append is atomic
-
-    def __reduce__(self) -> Any:
-        raise TypeError("a stream can't be copied or pickled: use `fork` or `snapshot`")
-
-    def __enter__(self) -> Stream:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<Stream {self._slot}, {'closed' if self._closed else f'{self._length} tokens in'}>"

@@ -130,6 +130,8 @@ def _between_requests(runtime: Runtime, resets: bool) -> ExitStack:
 
 def _switch(runtime: Runtime, bundle: Bundle, new: Backend, keep_state: bool) -> None:
     runtime._fail_call()
+    for stream in list(runtime._set_aside):
+        stream._release()
     old, streams = runtime._backend, [stream for stream in runtime._streams if not stream._closed]
     for stream in streams:
         if keep_state and not stream._fault:
@@ -141,6 +143,7 @@ def _switch(runtime: Runtime, bundle: Bundle, new: Backend, keep_state: bool) ->
     if any(runtime.manifest.files.get(name) != bundle.manifest.files.get(name) for name in NAMES):
         vars(runtime).pop("tokenizer", None)  # its ids are the same, but its chat template may be new
     runtime._use(bundle, new)
+    runtime._reloads += 1
     if not keep_state:
         runtime._resets += 1
         for stream in streams:
