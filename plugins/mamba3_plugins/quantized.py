@@ -41,6 +41,11 @@ class Packing:
         return 1 << (self.bits - 1)
 
     @property
+    def highest(self) -> int:
+        """The largest code. For TensorRT, 8 bits become two signed 4-bit codes, which reach 16 * 7 + 7."""
+        return self.zero + (7 if self.bits == 4 else 119)
+
+    @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The stored tensors. The codes are bytes, and the others have the model's float type."""
         packed = self.rows - self.tail

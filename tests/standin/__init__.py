@@ -35,9 +35,9 @@ def install(monkeypatch, place, library="tensorrt"):
 
 
 @functools.cache
-def built_bundle(case, dtype, place, library="tensorrt"):
+def built_bundle(case, dtype, place, library="tensorrt", quantize=None):
     """A copy of a golden bundle, with an engine from whichever TensorRT is in place."""
-    source = golden_bundle(case, dtype)
+    source = golden_bundle(case, dtype, quantize)
     path = shutil.copytree(source, source.with_name(f"{source.name}-{place}-{library}-{uuid.uuid4().hex}"))
     # The twin is slow at the limits, which tests/export/tensorrt/test_build.py checks with a smaller model.
     with mock.patch.object(engine, "fault_at_limits", return_value="") if place == "twin" else nullcontext():

@@ -81,10 +81,17 @@ def _layer_norm(x, weight, bias=None, *, epsilon, **_):
     return F.layer_norm(x, weight.shape, weight, bias, epsilon)
 
 
+def _dequantize(codes, scales, *, axis, block_size):
+    """Only what TensorRT's weight-only products take: signed 4-bit codes, and no zero point."""
+    assert codes.dtype == torch.int8 and block_size in (64, 128)
+    return codes.to(scales.dtype) * scales.repeat_interleave(block_size, axis)
+
+
 ON_TENSORS = {
     "Add": torch.add,
     "Cast": lambda x, to: x.to(TYPES[to]),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
+    "DequantizeLinear": _dequantize,
     "Div": torch.div,
     "Expand": lambda x, shape: x.expand(np.broadcast_shapes(tuple(x.shape), tuple(shape.tolist()))),
     "Gather": _gather,

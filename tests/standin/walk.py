@@ -100,6 +100,12 @@ def load_constants(graph, device):
     """Each initializer as (tensor, array). Only integers and a Resize's scales are also on the host."""
     constants, scales = {}, {x for node in graph.node if node.op_type == "Resize" for x in node.input[1:]}
     for proto in graph.initializer:
+        if proto.data_type == onnx.TensorProto.INT4:  # which only DequantizeLinear reads
+            constants[proto.name] = (
+                torch.tensor(onnx.numpy_helper.to_array(proto).astype(np.int8)).to(device),
+                None,
+            )
+            continue
         array, dtype = onnx.numpy_helper.to_array(proto), TYPES[proto.data_type]
         data = torch.tensor(array.astype(np.float32) if dtype.is_floating_point else array)
         on_the_host = proto.name in scales or not dtype.is_floating_point

@@ -9,6 +9,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes import common as passes
+from onnxscript import version_converter
 
 from mamba3_export.onnx import quantized, scan
 from mamba3_export.onnx.builder import Builder, Value
@@ -45,8 +46,8 @@ def write_graph(
 ) -> None:
     model = traced.clone()
     graph, manifest = model.graph, source.manifest
-    if dequantizes := bool(manifest.quantization) and recipe.lower is None:
-        quantized.raise_opset(model)
+    if manifest.quantization:
+        version_converter.convert_version(model, quantized.OPSET)
     for name, packing in manifest.packings.items():
         quantized.lower(graph, name, packing)
     for name, stored in weights.items():
@@ -54,7 +55,7 @@ def write_graph(
             weight.const_value, weight.dtype = stored, stored.dtype
             if stored.dtype in _NARROW:
                 _widen(weight, recipe)
-    if dequantizes:
+    if recipe.lower is None:
         quantized.dequantize_products(model, recipe.multiplies)
     for_plugins = {}
     for count, node in enumerate([node for node in graph if (node.domain, node.op_type) == (DOMAIN, LAYER)]):

@@ -6,7 +6,9 @@ import dataclasses
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -16,9 +18,10 @@ from onnxscript import optimizer
 
 from mamba3_export import ExportError
 from mamba3_export.checks.portable import check_file
-from mamba3_export.onnx import loops
+from mamba3_export.onnx import loops, quantized
 from mamba3_export.onnx.builder import Builder
 from mamba3_files import atomic_file
+from mamba3_plugins.quantized import CODES, Packing
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import GRAPH, MANIFEST, STEP_GRAPH, WEIGHTS, Manifest
 from mamba3_runtime.text.sampling import is_whole
@@ -26,7 +29,7 @@ from mamba3_runtime.text.sampling import is_whole
 MAX_BYTES = 2**31 - 2**26  # protobuf's limit, less room for the nodes
 MAX_NODES = 200_000  # after unrolling
 MAX_FRAMES = 1 << 20  # batch times frames
-_FLOAT16 = ir.DataType.FLOAT16
+_BFLOAT16 = ir.DataType.BFLOAT16
 
 
 def export_onnx(
@@ -94,26 +97,47 @@ def _check_sizes(manifest: Manifest, batch: int | None, frames: int | None) -> i
 
 
 def _with_weights(bundle: Bundle, name: str) -> ir.Model:
-    """bfloat16 becomes float32, since few runtimes know it."""
-    model = ir.from_proto(onnx.load_from_string(bundle.read(name)))
+    """bfloat16 becomes float32, since few runtimes know it. Quantised weights keep their bits."""
+    model, data = ir.from_proto(onnx.load_from_string(bundle.read(name))), bundle.map(WEIGHTS)
+    if packings := bundle.manifest.packings:
+        quantized.dequantize_products(model, ())
+        _sign_codes(model.graph, packings, data)
     stored = {
         value: tensor
         for value in model.graph.initializers.values()
         if isinstance(tensor := value.const_value, ir.ExternalTensor)
     }
-    if (size := sum(x.size * (2 if x.dtype == _FLOAT16 else 4) for x in stored.values())) > MAX_BYTES:
-        advice = "use the bundle's model.onnx" if bundle.manifest.dtype == "f16" else "export it as f16"
+    if (size := sum(x.nbytes * (1 + (x.dtype == _BFLOAT16)) for x in stored.values())) > MAX_BYTES:
+        advice = "use the bundle's model.onnx" if packings else "export it with --quantize, or as f16"
         raise ExportError(
             f"no file was written: the weights take {size / 2**30:.1f} GiB, and one ONNX file holds "
             f"less than 2: {advice}"
         )
-    data = bundle.map(WEIGHTS)
     for value, tensor in stored.items():
-        array = np.ndarray(tensor.shape.numpy(), tensor.dtype.numpy(), data, tensor.offset or 0)
-        array = array if tensor.dtype == _FLOAT16 else array.astype(np.float32, copy=False)
+        content = quantized.content(value, data)
+        if tensor.dtype.bitwidth == 4:
+            value.const_value = ir.PackedTensor(content, tensor.dtype, shape=tensor.shape, name=value.name)
+            continue
+        array = content.view(tensor.dtype.numpy()).reshape(tensor.shape.numpy())
+        array = array.astype(np.float32) if tensor.dtype == _BFLOAT16 else array
         value.const_value = ir.tensor(array, name=value.name)
         value.dtype = value.const_value.dtype
     return model
+
+
+def _sign_codes(graph: ir.Graph, packings: Mapping[str, Packing], weights: Any) -> None:
+    """Signed codes need no zero point, which not every runtime takes. They are changed in `weights`."""
+    for name, packing in packings.items():
+        codes: Any = graph.initializers[f"{name}.{CODES}"]
+        stored = quantized.content(codes, weights)
+        stored ^= 0x80 if packing.bits == 8 else 0x88
+        quantized.reinterpret(codes, ir.DataType[f"INT{packing.bits}"], list(codes.shape))
+        for node in codes.consumers():
+            if node.op_type == "Gather":
+                subtraction: Any = quantized.follow(node, "Sub")
+                subtraction.outputs[0].replace_all_uses_with(subtraction.inputs[0])
+            else:
+                node.resize_inputs(2)
 
 
 def _fix_shapes(graph: ir.Graph, manifest: Manifest, batch: int | None, frames: int | None) -> None:

@@ -7,13 +7,12 @@ from typing import Any
 
 import numpy as np
 import onnx_ir as ir
-from onnxscript import version_converter
 
 from mamba3_export.onnx.builder import Builder, Value
 from mamba3_plugins.quantized import CODES, SCALES, TAIL, Packing
 
 PRODUCT, MICROSOFT = "MatMulNBits", "com.microsoft"
-BLOCKS_OPSET = 21  # the first with 4-bit types and scales by block
+OPSET = 21  # the first with 4-bit types and scales by block
 _FLOAT = ir.DataType.FLOAT
 _UNSIGNED = {4: ir.DataType.UINT4, 8: ir.DataType.UINT8}
 
@@ -92,9 +91,16 @@ def dequantize_products(model: ir.Model, multiplies: tuple[ir.DataType, ...]) ->
         g.replace(node, [y if own == _FLOAT else g.Cast(y, to=_FLOAT)])
 
 
-def raise_opset(model: ir.Model) -> None:
-    """To the opset that `dequantize_products` needs. It spells a few operators otherwise."""
-    version_converter.convert_version(model, BLOCKS_OPSET)
+def content(weight: Any, weights: Any) -> np.ndarray:
+    """A weight's bytes, as a view of the weights file's content."""
+    return np.frombuffer(weights, np.uint8, weight.const_value.length, weight.const_value.offset)
+
+
+def follow(node: ir.Node, op_type: str) -> ir.Node:
+    """The first node of a type after `node`, in a lookup or a product as this module writes them."""
+    while node.op_type != op_type:
+        (node,) = node.successors()
+    return node
 
 
 def reinterpret(weight: Value, dtype: ir.DataType, shape: list[int]) -> None:

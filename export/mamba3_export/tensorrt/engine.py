@@ -95,6 +95,10 @@ def build(
         graph = opened.copy(GRAPHS[name], private)
         opened.copy(WEIGHTS, private)
         is_bf16, has_bf16 = opened.manifest.dtype == "bf16", driver.current().target.arch >= 80
+        if opened.manifest.quantization:
+            from mamba3_export.tensorrt.quantized import repack  # imports onnx-ir, which is optional
+
+            repack(graph, opened.manifest, has_bf16)
         if name == library.FULL:
             if is_bf16 and not has_bf16:
                 raise BuildError(f"TensorRT has no bf16 on {origin.gpu}: export with --dtype f16 or f32")

@@ -65,15 +65,14 @@ def quantize(weight: Tensor, packing: Packing) -> QuantizedWeight:
 
 
 def _quantize_rows(rows: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
-    zero, padding = packing.zero, packing.blocks * packing.block - packing.columns
+    zero, top = packing.zero, packing.highest - packing.zero
+    padding = packing.blocks * packing.block - packing.columns
     blocks = F.pad(rows.float(), (0, padding)).unflatten(1, (packing.blocks, packing.block))
-    unclipped = torch.maximum(
-        blocks.amax(-1, keepdim=True) / (zero - 1), blocks.amin(-1, keepdim=True) / -zero
-    )
+    unclipped = torch.maximum(blocks.amax(-1, keepdim=True) / top, blocks.amin(-1, keepdim=True) / -zero)
     least = 2.0**-24 if rows.dtype == torch.float16 else 2.0**-100  # TensorRT refuses a scale of 0
 
     def steps(scales: Tensor) -> Tensor:
-        return (blocks / scales).round_().clamp_(-zero, zero - 1)
+        return (blocks / scales).round_().clamp_(-zero, top)
 
     # Codes are chosen for the scales as stored. Those are bfloat16 values in every type, so all types agree.
     rounded = ((unclipped * clip).clamp(min=least).bfloat16() for clip in _CLIPS[packing.bits])

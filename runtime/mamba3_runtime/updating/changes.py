@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 # A scheduler's: it holds the scheduler between requests. Its argument says whether the change resets streams.
 Gate = Callable[[bool], AbstractContextManager[None]]
 _gates: WeakKeyDictionary[Runtime, list[Gate]] = WeakKeyDictionary()
-_MAY_DIFFER = ("dtype", "config", "tokenizer", "files", "fingerprint")
+_MAY_DIFFER = ("dtype", "quantization", "config", "tokenizer", "files", "fingerprint")
 _SIZES = ("d_model", "n_layer", "d_intermediate", "rms_norm", "tie_embeddings")  # of a language model
 
 

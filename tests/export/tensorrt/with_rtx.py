@@ -15,6 +15,7 @@ import tensorrt_rtx as trt  # noqa: E402
 
 from mamba3_export.tensorrt.engine import profiles  # noqa: E402
 from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
+from mamba3_export.tensorrt.quantized import repack  # noqa: E402
 from mamba3_export.tensorrt.rtx import multiply_in_bf16  # noqa: E402
 from mamba3_export.tensorrt.state_io import expose_state  # noqa: E402
 from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
@@ -36,6 +37,8 @@ def without_plugins(bundle, folder, keep=None, state_io=False):
     graph, _ = bundle.copy(PLUGIN_GRAPH, folder), bundle.copy(WEIGHTS, folder)
     if state_io:
         expose_state(graph, bundle.manifest)
+    if bundle.manifest.quantization:
+        repack(graph, bundle.manifest, True)
     model = onnx.load(graph, load_external_data=False)
     for index, node in enumerate([node for node in model.graph.node if node.domain]):
         if index != keep:
@@ -87,6 +90,18 @@ def narrow(bundle, folder):
         sizes.append((folder / "plan").stat().st_size)
     print("weights", weights.stat().st_size, "engines", *sizes)
     assert sizes[0] - sizes[1] > weights.stat().st_size / 2, sizes
+
+
+def packed(bundle, folder):
+    """Prints the sizes of the weights, and of the engines from both graphs."""
+    build(bundle, without_plugins(bundle, folder), folder)
+    sizes = [bundle.manifest.files[WEIGHTS].size, (folder / "plan").stat().st_size]
+    graph, _ = bundle.copy(GRAPH, folder), bundle.copy(WEIGHTS, folder)
+    if bundle.manifest.quantization:
+        repack(graph, bundle.manifest, True)
+    multiply_in_bf16(graph)
+    build(bundle, graph, folder)
+    print("sizes", *sizes, (folder / "plan").stat().st_size)
 
 
 def cut(bundle, folder):
