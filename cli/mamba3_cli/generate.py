@@ -1,5 +1,6 @@
 """`mamba3 generate`"""
 
+import io
 import re
 import sys
 from collections.abc import Generator
@@ -73,6 +74,8 @@ def command(
         terminal = sys.stdout.isatty()
         if terminal:
             print(prompt, end="", flush=True)
+        elif json_schema is not None and isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # JSON's own; the locale's could lose characters
         if _print(pieces, terminal) == "length" and json_schema is not None:
             raise ValueError(f"the JSON was cut short after {max_tokens} tokens: raise --max-tokens")
 

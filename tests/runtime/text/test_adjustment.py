@@ -111,6 +111,7 @@ def test_scheduled_generations_are_unchanged_by_cuts_parking_forks_and_company(r
                 tokens = list(generation)
                 ids = [token.id for token in tokens]
                 assert ids == solo_tokens(PROMPT, count, Sampler(0.8, seed=seed, **options))
+                assert count == 20 or generation.cached_tokens > len(PROMPT) // 2
                 if logprobs:  # they are the model's own
                     own = log_softmax(solo(PROMPT + ids[:-1])[-count:])[range(count), ids]
                     np.testing.assert_allclose([token.logprob for token in tokens], own, atol=1e-3)

@@ -1,5 +1,6 @@
 import asyncio
 import http.server
+import io
 import json
 import sys
 import threading
@@ -286,7 +287,7 @@ def test_without_the_extra_the_message_says_what_to_install(monkeypatch):
         Schema({}, sentencepiece())
 
 
-def test_the_command(mamba3, tmp_path):
+def test_the_command(mamba3, tmp_path, monkeypatch):
     (path := tmp_path / "person.json").write_text(json.dumps(PERSON), "utf-16")
     command = "generate", TEXT_BUNDLE, "--device=cpu", "--prompt=a", "--seed=0"
     code, out, _ = mamba3(*command, "--schema", path)
@@ -294,3 +295,8 @@ def test_the_command(mamba3, tmp_path):
     jsonschema.validate(json.loads(out), PERSON)
     code, out, err = mamba3(*command, "--json-object", "--max-tokens=1")
     assert (code, out) == (1, "{\n") and "raise --max-tokens" in err
+    path.write_text('{"const": "é"}', "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", in_ascii := io.TextIOWrapper(io.BytesIO(), "ascii"))
+        mamba3(*command, "--schema", path)
+    assert json.loads(in_ascii.buffer.getvalue()) == "é"
