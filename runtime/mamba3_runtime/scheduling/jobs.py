@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.bundle.snapshot import Parked
 from mamba3_runtime.errors import StreamError
 from mamba3_runtime.scheduling.scores import FinalToken, PackedTokens, PromptScores, Scorer, Token, pack
 from mamba3_runtime.streams.framing import join
@@ -61,10 +62,18 @@ class SessionState:
     freed: bool = False
 
 
+class Backup(NamedTuple):
+    """A session's state before a long input."""
+
+    parked: Parked | None  # None for zero state
+    length: int
+
+
 class Job:
     sampler: Sampler | None = None
     resets = closes = False  # whether it starts from zero state, and whether it ends its session
     started = False  # whether it has changed the state
+    backup: Backup | None = None  # to go back to, if the scheduler is suspended while it runs
     paused = False
     tokens_left = 0  # to generate
     cut = 0  # where a block of its input must end, so that the state can be cached; 0 for nowhere
@@ -141,6 +150,7 @@ class CallJob(Job):
 
     def end(self, error: BaseException | None) -> None:
         future, result, self.future, self.result = self.future, self.result, None, None
+        self.backup = None
         assert future is not None
         with contextlib.suppress(InvalidStateError):  # cancelled
             future.set_exception(error) if error else future.set_result(result)

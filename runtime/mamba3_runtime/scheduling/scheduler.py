@@ -194,7 +194,8 @@ class Scheduler:
     def suspend(self) -> None:
         """Stop after the current batch, and from then on accept only `Session.snapshot`.
 
-        Unfinished calls raise `StreamError`. A session keeps its state unless its call had partly run.
+        A short input that has begun is finished. Other calls raise `StreamError` and leave their sessions as
+        they were, except that a generation that has begun ends its session.
         """
         self._quota.check_process()
         with self._quota.lock:

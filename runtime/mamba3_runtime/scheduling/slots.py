@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from mamba3_runtime.errors import PoolFullError
 from mamba3_runtime.scheduling.checkpoints import Checkpoints
-from mamba3_runtime.scheduling.jobs import OverloadedError, SessionState
+from mamba3_runtime.scheduling.jobs import Backup, OverloadedError, SessionState
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.streams.stream import Stream
 
@@ -75,6 +75,17 @@ class Slots:
         self.parked += 1
         self._temporary += not state.persistent
         self.swaps += 1
+
+    def back_up(self, state: SessionState) -> Backup:
+        """Only a state that is in a slot, and is not zero, takes a copy."""
+        if state.stream is None or not state.length:
+            return Backup(state.parked, state.length)
+        return Backup(state.stream.copy_to_host()._replace(adapter=state.adapter), state.length)
+
+    def roll_back(self, state: SessionState, backup: Backup) -> None:
+        self.release(state)
+        state.parked, state.length = backup
+        self.parked += state.parked is not None
 
     def take_stream(self, state: SessionState) -> Stream:
         """Count the state's slot as free, and leave it to the caller to close its stream."""

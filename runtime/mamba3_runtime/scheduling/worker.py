@@ -20,7 +20,15 @@ from typing import Any
 from mamba3_runtime.errors import NonFiniteError, StreamError
 from mamba3_runtime.scheduling.cache import PrefixCache
 from mamba3_runtime.scheduling.draining import Drain
-from mamba3_runtime.scheduling.jobs import GenerationJob, Group, Job, Mode, SessionState, StoppedError
+from mamba3_runtime.scheduling.jobs import (
+    CallJob,
+    GenerationJob,
+    Group,
+    Job,
+    Mode,
+    SessionState,
+    StoppedError,
+)
 from mamba3_runtime.scheduling.policy import FairQueue
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.readers import Readers
@@ -36,6 +44,10 @@ _SWAP_SECONDS = 0.005  # a round stops filling slots after this long, since runn
 _SLOT_POLL_SECONDS, _COPY_POLL_SECONDS = 0.01, 0.0005  # with nothing to run, while a job waits for these
 _TURN_SPACING = 20  # in swap-out times, so that taking turns (out and in) costs about a tenth of the time
 _QUIET_SECONDS, _QUIET_BLOCKS = 1.0, 8  # with no decoding for this long, blocks are this many times larger
+_CPU_SHORT_BLOCKS, _GPU_SHORT_BLOCKS = (
+    1,
+    8,
+)  # suspending finishes an input of so many, and undoes a longer one
 _FAILURES, _FAILING_SECONDS = 3, 60.0  # so many in a row, the last so recent, mean a broken back end
 _log = logging.getLogger("mamba3_runtime")
 
@@ -46,6 +58,8 @@ class Worker:
         manifest = runtime.manifest
         self._block_tokens *= manifest.framing.hop if manifest.framing else 1
         self._can_cut = not manifest.whole_calls
+        short_blocks = _CPU_SHORT_BLOCKS if runtime.device == "cpu" else _GPU_SHORT_BLOCKS
+        self._short_tokens = short_blocks * self._block_tokens if self._can_cut else math.inf
         # What a token takes of a block's budget if its outputs are wanted.
         self._output_cost = math.ceil(block_tokens * size_in_bytes(manifest.outputs, 1) / _BLOCK_RESULT_BYTES)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # reentrant, so __del__ may use it
@@ -136,13 +150,10 @@ class Worker:
     def suspend(self, done: threading.Event) -> None:
         self._end_drain()
         for state in [state for state in self._states if state.jobs]:
-            if state.jobs[0].started:
-                self._lose(
-                    state, StoppedError("the scheduler stopped during this call, so its state is lost")
-                )
-                continue
-            while state.jobs:
-                self._finish(state, StoppedError("the scheduler stopped before this call began"))
+            self._interrupt(state)
+        while self._queue.running or self._queue.waiting:
+            self._admit()
+            self._round()
         self._readers.wake()
         done.set()
 
@@ -170,12 +181,29 @@ class Worker:
         finally:
             with self.quota.lock:
                 self.quota.closed = True
+            self.stop(cancel=True)  # first, so that no message runs another batch
             while not self._inbox.empty():
                 self._inbox.get()()
             self.stop(cancel=True)
             self.cache.checkpoints.clear()
             self._readers.wake()
             gates(self._runtime).remove(self.between_requests)
+
+    def _interrupt(self, state: SessionState) -> None:
+        """Fail the session's jobs and undo them, but let a short input that has begun finish."""
+        first, error = state.jobs[0], StoppedError("the scheduler has stopped, and this call changed nothing")
+        if first.started and not (state.persistent and isinstance(first, CallJob)):
+            return self._lose(
+                state, StoppedError("the scheduler stopped during this call, so its state is lost")
+            )
+        if first.started and first.backup is None:
+            while len(state.jobs) > 1:
+                self._end(state.jobs.pop(), error)
+            return
+        if first.backup:
+            self.slots.roll_back(state, first.backup)
+        while state.jobs:
+            self._finish(state, error)
 
     def _enqueue(self, job: Job) -> None:
         if self._drain and job.group not in self._groups and self._drain.holds(job, self._block_tokens):
@@ -259,6 +287,8 @@ class Worker:
         state = job.state
         if state.stream is None and not self.slots.exhausted:
             self._readers.wake()  # before a copy that may be slow
+        if job.length > self._short_tokens and state.persistent and type(job) is CallJob and not job.started:
+            job.backup = self.slots.back_up(state)
         reads_parked = job.mode == "snapshot" and state.parked is not None
         if not (reads_parked or self.slots.acquire(state, job.resets and not job.started)):
             return False

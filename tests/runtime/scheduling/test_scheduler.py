@@ -357,7 +357,7 @@ def test_on_the_torch_back_end(device):
         asyncio.run(main(runtime))
 
 
-def test_suspending_keeps_every_session_whose_call_had_not_begun(rig):
+def test_suspending_keeps_every_session_as_it_was(rig):
     scheduler, tap = rig(1, block_tokens=1)
     cut, queued, restarted, ending = sessions = [scheduler.open() for _ in range(4)]
     before = [session.feed([1]) and session.snapshot().result() for session in sessions]
@@ -373,10 +373,53 @@ def test_suspending_keeps_every_session_whose_call_had_not_begun(rig):
         pool.submit(scheduler.suspend)
         until(lambda: scheduler.closed)
     assert all(isinstance(call.exception(0), StreamError) for call in calls)
-    assert cut.closed
-    assert [session.snapshot().result() for session in sessions[1:]] == before[1:]
+    assert [session.snapshot().result() for session in sessions] == before
     with pytest.raises(StreamError, match="suspended"):
         queued.feed([2])
+
+
+def suspend_in_batch(scheduler, tap, pool, number):
+    def spoil(*_):
+        if len(tap.batches) == number:
+            suspended.append(pool.submit(scheduler.suspend))
+            until(lambda: not scheduler._worker._inbox.empty())
+
+    tap.batches.clear()
+    tap.spoil, suspended = spoil, []
+    return lambda: until(lambda: suspended)[0].result()
+
+
+@pytest.mark.parametrize("flags", [{}, {"reset": True}, {"close": True}], ids=str)
+@pytest.mark.parametrize("where", ["in a slot", "parked", "new"])
+def test_suspending_undoes_a_long_input_that_has_partly_run(rig, where, flags):
+    scheduler, tap = rig(1, block_tokens=2)
+    session, history = scheduler.open(), [] if where == "new" else [5, 6]
+    if history:
+        session.feed(history).result()
+    if where == "parked":
+        scheduler.feed([1]).result()
+    with ThreadPoolExecutor(1) as pool:
+        wait = suspend_in_batch(scheduler, tap, pool, 2)
+        calls = [session.feed(tokens(999), **flags), session.feed([1])]
+        wait()
+    assert all(isinstance(call.exception(0), StreamError) for call in calls)
+    assert len(tap.batches) == 2 and session.length == len(history)
+    with alone().restore(session.snapshot().result()) as stream:
+        assert_continues(stream.feed([7]), [*history, 7])
+
+
+def test_suspending_finishes_a_short_input_that_has_partly_run(rig):
+    scheduler, tap = rig(block_tokens=4)
+    first, cut = scheduler.open(), scheduler.open()
+    with ThreadPoolExecutor(1) as pool:
+        with tap.held():
+            occupy(scheduler, tap)
+            wait = suspend_in_batch(scheduler, tap, pool, 2)
+            calls = [first.feed([1, 2, 3]), cut.feed([4, 5, 6, 7]), cut.feed([8])]
+        wait()
+    assert [length for batch in tap.batches for length in batch] == [1, 3, 1, 3]
+    assert_continues(calls[1].result(0), [4, 5, 6, 7])
+    assert isinstance(calls[2].exception(0), StreamError) and cut.length == 4
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")

@@ -210,6 +210,26 @@ def test_requests_that_are_only_queued_at_the_drain_deadline_leave_their_sequenc
     assert sorted(served(interrupt)) == sorted(served(resume)) == sorted(flags)
 
 
+def test_a_long_input_that_has_partly_run_at_the_drain_deadline_can_be_sent_again(served):
+    long = b"It was the best of times. " * 40
+
+    def interrupt(server, scheduler, tap):
+        server.infer(b"a", sequence_id=1, sequence_start=True)
+        with tap.held():
+            connection = server.connect()
+            connection.request("POST", INFER, json.dumps(inference(long, sequence_id=1, last_only=True)))
+            assert tap.entered.wait(20)
+            signal.raise_signal(signal.SIGTERM)
+            until(lambda: scheduler.closed and not scheduler._worker._inbox.empty(), 5)
+        assert read(connection)[0] == 503
+
+    def resume(server, *_):
+        reply = server.infer(long, sequence_id=1, sequence_offset=1, last_only=True)
+        assert_continues(logits_of(reply), b"a" + long)
+
+    assert served(interrupt) == served(resume) == [1]
+
+
 def test_a_refused_end_does_not_bring_back_a_sequence_that_has_started_again(rig):
     async def main(pool):
         def suspend_in_the_second_batch(*_):
