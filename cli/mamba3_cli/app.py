@@ -12,6 +12,7 @@ import typer
 from mamba3_cli import (
     bench,
     build,
+    chat,
     doctor,
     eval,
     export,
@@ -21,6 +22,7 @@ from mamba3_cli import (
     native,
     onnx,
     serve,
+    terminal,
     triton,
     verify,
 )
@@ -33,7 +35,7 @@ _EXTRAS |= dict.fromkeys(("fastapi", "starlette", "pydantic", "uvicorn", "promet
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
 )
-_MODELS = (export, build, verify, generate, bench, finetune, eval, merge)
+_MODELS = (export, build, verify, generate, chat, bench, finetune, eval, merge)
 for _module in (*_MODELS, onnx, native, serve, triton, doctor):
     app.command(_module.__name__.rpartition(".")[2], cls=getattr(_module, "Command", None))(_module.command)
 
@@ -65,9 +67,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         except (ValueError, OSError, ImportError, RuntimeError, MemoryError) as error:
             if os.environ.get("MAMBA3_DEBUG") == "1":
                 raise
-            print(
-                f"error: {_explain(error, sys.argv[1:] if arguments is None else arguments)}", file=sys.stderr
-            )
+            message = _explain(error, sys.argv[1:] if arguments is None else arguments)
+            print(f"error: {terminal.harmless(message)}", file=sys.stderr)  # it may quote a model's files
             sys.exit(1)
 
 

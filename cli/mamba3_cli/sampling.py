@@ -1,5 +1,6 @@
 """The sampling options of the commands that generate text."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -7,6 +8,10 @@ import typer
 
 from mamba3_files import read_json
 
+Temperature = Annotated[float, typer.Option(help="0 always takes the likeliest token.")]
+TopK = Annotated[int, typer.Option(help="Draw from the K likeliest tokens; 0 keeps all.")]
+TopP = Annotated[float, typer.Option(help="Draw from the likeliest tokens that add up to P.")]
+Seed = Annotated[int | None, typer.Option(help="The same seed gives the same text.")]
 MinP = Annotated[
     float, typer.Option(help="Draw from tokens at least this likely, relative to the likeliest.")
 ]
@@ -27,9 +32,25 @@ SchemaFile = Annotated[
     Path | None, typer.Option("--schema", help="A file with a JSON schema that the text must follow.")
 ]
 JsonObject = Annotated[bool, typer.Option("--json-object", help="The text must be a JSON object.")]
+Stop = Annotated[list[str] | None, typer.Option(help="Stop before this text. May be repeated.")]
+StopTokenId = Annotated[list[int] | None, typer.Option(help="Stop before this token. May be repeated.")]
+IgnoreEos = Annotated[bool, typer.Option("--ignore-eos", help="Go on after EOS.")]
 
 
-def parse_logit_bias(given: list[str] | None) -> dict[int, float]:
+def read_settings(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a `Sampler` among a command's options, checked."""
+    from mamba3_runtime import Sampler
+
+    penalties = "repetition_penalty", "frequency_penalty", "presence_penalty"
+    settings = {
+        name: options[name] for name in ("temperature", "top_k", "top_p", "seed", "min_p", *penalties)
+    }
+    settings["logit_bias"] = _parse_logit_bias(options["logit_bias"])
+    Sampler(**settings)
+    return settings
+
+
+def _parse_logit_bias(given: list[str] | None) -> dict[int, float]:
     biases: dict[int, float] = {}
     for text in given or ():
         left, _, right = text.partition("=")

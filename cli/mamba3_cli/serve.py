@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from mamba3_cli.eval import ChatTemplate
+
 
 def command(
     context: typer.Context,
@@ -35,6 +37,8 @@ def command(
     tokenizer: Annotated[
         str | None, typer.Option(help="A Hugging Face id, a file or `bytes`, in place of the bundle's.")
     ] = None,
+    chat_template: ChatTemplate = None,
+    cache_mib: Annotated[int, typer.Option(min=0, help="Memory for the prefix cache; 0 is off.")] = 2048,
     max_streams: Annotated[int, typer.Option(min=1, help="Slots: states that can run at once.")] = 64,
     max_sequences: Annotated[
         int | None, typer.Option(min=1, help="Open sequences. Default: the slots and 4 GiB of host memory.")
@@ -50,7 +54,7 @@ def command(
     idle_seconds: Annotated[float, typer.Option(help="A sequence expires when idle this long.")] = 3600,
     drain_seconds: Annotated[int, typer.Option(min=0, help="Time for requests to end after SIGTERM.")] = 25,
 ) -> None:
-    """Serve a bundle over KServe v2 (for tritonclient) and OpenAI completions."""
+    """Serve a bundle over KServe v2 (for tritonclient) and OpenAI's completions and chat."""
     from mamba3_runtime.server import Limits, serve
 
     sizes = max_request_mib << 20, max_response_mib << 20, max_request_tokens
@@ -68,6 +72,6 @@ def command(
     log.setLevel(logging.INFO)
     log.addHandler(progress)
     try:
-        serve(**options, limits=limits)
+        serve(**options, limits=limits, cache_bytes=cache_mib << 20)
     finally:
         log.removeHandler(progress)

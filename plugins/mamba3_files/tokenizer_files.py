@@ -12,8 +12,9 @@ from mamba3_files.sources import Finder
 
 VOCABULARY, SETTINGS, GENERATION = "tokenizer.json", "tokenizer_config.json", "generation_config.json"
 SPECIAL_TOKENS, TEMPLATE = "special_tokens_map.json", "chat_template.jinja"
+CHAT_NAMES = (SETTINGS, SPECIAL_TOKENS, TEMPLATE, "chat_template.json")  # a template and its variables
 NAMES = (
-    *(VOCABULARY, SETTINGS, GENERATION, SPECIAL_TOKENS, TEMPLATE, "chat_template.json", "added_tokens.json"),
+    *(VOCABULARY, *CHAT_NAMES, GENERATION, "added_tokens.json"),
     *("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
 )
 

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.scheduling.cache import DEFAULT_BYTES
 from mamba3_runtime.scheduling.scheduler import check_count
 from mamba3_runtime.server import Limits, create_app
 from mamba3_runtime.server.app import check_settings
@@ -25,6 +26,7 @@ from mamba3_runtime.server.process import keep_usage_private
 from mamba3_runtime.server.protocol import error_response
 from mamba3_runtime.server.sequences import NAMESPACE
 from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.text.chat import read_template
 
 __all__ = ["build_app"]
 
@@ -43,6 +45,8 @@ def build_app(
     max_streams: int = 64,
     max_sequences: int | None = None,
     max_queue: int = 1024,
+    chat_template: str | os.PathLike[str] | None = None,
+    cache_bytes: int = DEFAULT_BYTES,
     ray_actor_options: dict[str, Any] | None = None,
 ) -> serve.Application:
     """An application for `serve.run`, with `replicas` servers. Every node must have the bundle at this path.
@@ -53,6 +57,8 @@ def build_app(
     path = os.path.abspath(os.path.expanduser(bundle))
     name = os.path.basename(path) if name is None else name
     check_settings(name, api_key)
+    check_count("cache_bytes", cache_bytes, 0)
+    template = None if chat_template is None else read_template(chat_template)["default"]
     routing: dict[str, Any] = {
         "request_router_class": f"{__name__}.RankRouter",
         "request_router_kwargs": {"num_fallback_replicas": 0, "replicas": replicas},
@@ -69,8 +75,8 @@ def build_app(
     return deployment.bind(
         replicas,
         {"path": path, "backend": backend, "device": device, "max_streams": max_streams},
-        {"max_queue": max_queue, "max_sessions": max_sequences},
-        {"name": name, "api_key": api_key, "limits": limits},
+        {"max_queue": max_queue, "max_sessions": max_sequences, "cache_bytes": cache_bytes},
+        {"name": name, "api_key": api_key, "limits": limits, "chat_template": template},
     )
 
 

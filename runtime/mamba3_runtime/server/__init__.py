@@ -1,4 +1,4 @@
-"""HTTP over a scheduler: KServe v2 and OpenAI completions. Needs the `serve` extra."""
+"""HTTP over a scheduler: KServe v2 and OpenAI's completions and chat. Needs the `serve` extra."""
 
 from mamba3_runtime.server.app import create_app
 from mamba3_runtime.server.models import Folders

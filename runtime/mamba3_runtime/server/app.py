@@ -18,6 +18,8 @@ from mamba3_runtime.server.models import Folders, Models
 from mamba3_runtime.server.protocol import Limits, error_response, respond_health
 from mamba3_runtime.server.resources import Budget
 from mamba3_runtime.server.sequences import Sequences
+from mamba3_runtime.text.chat import read_template
+from mamba3_runtime.text.templates import Templates
 from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -28,13 +30,15 @@ def create_app(
     api_key: str | None = None,
     limits: Limits | None = None,
     tokenizer: str | os.PathLike[str] | Tokenizer | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
     allow_reload: Folders | None = None,
 ) -> FastAPI:
     """An app that serves the scheduler's model as `name`. It needs no lifespan, so it can be mounted.
 
-    Clients must send `api_key`, if there is one, as a bearer token. `tokenizer` replaces the bundle's.
+    Clients must send `api_key`, if there is one, as a bearer token. `tokenizer` replaces the bundle's,
+    and `chat_template` every model's: it is "chatml", a template's text or file, or a model's folder or id.
     The runtime's adapters are models too. With `allow_reload` and a key, clients may load from those folders.
-    Raises ValueError for a name or key that HTTP can't carry, and for a tokenizer that is too large.
+    Raises ValueError for a name or key that HTTP can't carry, too large a tokenizer, or a bad template.
     """
     check_settings(name, api_key, allow_reload is not None)
     limits = limits or Limits()
@@ -44,7 +48,11 @@ def create_app(
     budget = Budget(limits.memory_bytes)
     prometheus = Metrics(scheduler, budget)
     language = scheduler.runtime.manifest.kind == LANGUAGE_MODEL
-    hint = ": try /v1/completions or" if language else ", and this is not a language model: try"
+    hint = (
+        ": try /v1/chat/completions, /v1/completions or"
+        if language
+        else ", and this is not a language model: try"
+    )
 
     async def live(request: Request) -> Response:
         sequences.expire()
@@ -65,8 +73,12 @@ def create_app(
     models.add_routes(app)
     KServe(scheduler, models, limits, sequences).add_routes(app)
     if language:
-        codec = scheduler.runtime.tokenizer if tokenizer is None else load_tokenizer(tokenizer)
-        OpenAI(scheduler, models, limits, codec).add_routes(app)
+        codec = None if tokenizer is None else load_tokenizer(tokenizer)
+        sources = None if chat_template is None else read_template(chat_template)
+        templates = Templates(scheduler.runtime, codec, sources)
+        OpenAI(scheduler, models, limits, codec or scheduler.runtime.tokenizer, templates).add_routes(app)
+    elif chat_template is not None:
+        raise ValueError("a chat template is for a language model, and this bundle is not one")
     for paths, route in ((LIVE, live), (READY, ready), (["/metrics"], metrics)):
         for path in paths:
             app.add_route(path, route)

@@ -17,12 +17,15 @@ from pathlib import Path
 import uvicorn
 
 from mamba3_runtime.scheduling import Scheduler
+from mamba3_runtime.scheduling.cache import DEFAULT_BYTES
 from mamba3_runtime.server.app import check_settings, create_app
 from mamba3_runtime.server.connections import bind, configure
 from mamba3_runtime.server.models import Folders
 from mamba3_runtime.server.protocol import Limits
 from mamba3_runtime.server.store import Store
 from mamba3_runtime.streams.runtime import Runtime
+from mamba3_runtime.text.chat import read_template
+from mamba3_runtime.text.schema import Schema
 from mamba3_runtime.text.tokenizer import load_tokenizer
 
 # Like SIGTERM these end a process, unless they are ignored (as under nohup) or the program handles them.
@@ -43,6 +46,8 @@ def serve(
     device: str = "auto",
     state_dtype: str = "f32",
     tokenizer: str | None = None,
+    chat_template: str | os.PathLike[str] | None = None,
+    cache_bytes: int = DEFAULT_BYTES,
     max_streams: int = 64,
     max_sequences: int | None = None,
     max_queue: int = 1024,
@@ -68,21 +73,36 @@ def serve(
     sources = folders.list_adapters()
     keep_usage_private()
     codec = None if tokenizer is None else load_tokenizer(tokenizer)
+    template = None if chat_template is None else read_template(chat_template)["default"]
     store = None if state_dir is None else Store(state_dir)
     with (
         bind(host, port) as listener,
         store.locked() if store else contextlib.nullcontext(),
         Runtime.load(bundle, backend, max_streams, device=device, state_dtype=state_dtype) as runtime,
         Scheduler(
-            runtime, max_queue=max_queue, max_sessions=max_sequences, block_tokens=block_tokens
+            runtime,
+            max_queue=max_queue,
+            max_sessions=max_sequences,
+            block_tokens=block_tokens,
+            cache_bytes=cache_bytes,
         ) as scheduler,
     ):
         for adapter, source in sources.items():
             runtime.load_adapter(adapter, source)
         allowed = folders if allow_reload else None
         app = create_app(
-            scheduler, name, api_key=api_key, limits=limits, tokenizer=codec, allow_reload=allowed
+            scheduler,
+            name,
+            api_key=api_key,
+            limits=limits,
+            tokenizer=codec,
+            chat_template=template,
+            allow_reload=allowed,
         )
+        if codec := codec or runtime.tokenizer:
+            # A tokenizer's first schema holds the GIL for a long while. Without the extra there are none.
+            with contextlib.suppress(ValueError):
+                Schema({}, codec)
         server = _DrainingServer(configure(app, max_queue, limits.upload_seconds), scheduler, drain_seconds)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

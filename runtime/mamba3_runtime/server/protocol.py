@@ -53,15 +53,18 @@ class Limits:
             )
 
 
-def parse(model: type[M], body: bytes | bytearray) -> M:
+def parse(model: type[M], body: bytes | bytearray, max_keys: int = _MAX_JSON_KEYS, unknown: str = "") -> M:
+    """`unknown` is what to say of a field that the model lacks, in place of pydantic's words."""
     if body.count(b"[") > _MAX_JSON_ARRAYS:
         raise HTTPException(413, f"the request has more than {_MAX_JSON_ARRAYS} arrays: send flat data")
     keys = 0
 
     def count_keys(record: dict[str, Any]) -> dict[str, Any]:
         nonlocal keys
-        if (keys := keys + len(record) + 1) > _MAX_JSON_KEYS:
-            raise HTTPException(413, f"the request has more than {_MAX_JSON_KEYS} objects and keys")
+        if (keys := keys + len(record) + 1) > max_keys:
+            raise HTTPException(413, f"the request has more than {max_keys} objects and keys")
+        if len(record) > _MAX_JSON_KEYS:
+            raise HTTPException(413, f"an object in the request has more than {_MAX_JSON_KEYS} keys")
         return record
 
     try:  # The lambdas let other threads have the GIL, which the parser would otherwise hold throughout.
@@ -80,7 +83,8 @@ def parse(model: type[M], body: bytes | bytearray) -> M:
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(ascii(part)[:64].strip("'") for part in first["loc"])
-        reason = first["msg"].removeprefix("Value error, ")
+        reason = unknown if unknown and first["type"] == "extra_forbidden" else first["msg"]
+        reason = reason.removeprefix("Value error, ")
         given = "" if first["type"] == "missing" else f" (got {reprlib.repr(first['input'])})"
         raise ValueError(f"{key}: {reason}{given}") from None
 

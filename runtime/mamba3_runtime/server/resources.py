@@ -19,7 +19,7 @@ class Budget:
 
     def __init__(self, limit: int) -> None:
         self.limit, self.held = limit, 0
-        self.turns: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self.turns: defaultdict[int | str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
 
 class Resources(ExitStack):
@@ -39,14 +39,16 @@ class Resources(ExitStack):
         self._count(size)
 
     async def compute(self, size: int, work: Callable[..., T], *arguments: Any) -> T:
-        """Do work on `size` bytes in a thread, unless that is few.
+        """Do work on `size` bytes in a thread, unless that is few."""
+        return work(*arguments) if size <= INLINE_BYTES else await self.in_thread(size, work, *arguments)
 
-        Sizes within a factor of 16 take turns. That bounds the temporary memory, and small work never waits
-        for large work.
+    async def in_thread(self, size: int | str, work: Callable[..., T], *arguments: Any) -> T:
+        """Do work on `size` bytes, or of a named kind whose cost its size doesn't tell, in a thread.
+
+        Sizes within a factor of 16 take turns, as does work of one kind. That bounds the temporary memory,
+        and small work never waits for large work.
         """
-        if size <= INLINE_BYTES:
-            return work(*arguments)
-        async with self._budget.turns[size.bit_length() // 4]:
+        async with self._budget.turns[size if isinstance(size, str) else size.bit_length() // 4]:
             result = asyncio.get_running_loop().run_in_executor(None, work, *arguments)
             try:
                 return await asyncio.shield(result)

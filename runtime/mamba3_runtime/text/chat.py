@@ -10,6 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -22,6 +23,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from mamba3_files import tokenizer_files as layout
+from mamba3_files.sources import open_source
 from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 MAX_SECONDS, MAX_CHARACTERS = 10, 128 << 20  # of one rendering; the seconds are of CPU time
@@ -37,21 +39,42 @@ Message = Mapping[str, Any]
 Span = tuple[int, int]  # of characters
 
 
+@dataclass(frozen=True)
+class _Allowance:
+    seconds: float
+    characters: int
+    start: float = field(default_factory=time.thread_time)
+
+
 @dataclass
 class _Rendering:
-    deadline: float
+    allowance: _Allowance
     length: int = 0  # of the output so far
     marked: list[tuple[int, str]] = field(default_factory=list)  # each generation block's place and text
 
 
 _current: ContextVar[_Rendering] = ContextVar("rendering")
+_allowance: ContextVar[_Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextmanager
+def limited(seconds: float, characters: int) -> Iterator[None]:
+    """Give this thread's renderings `seconds` of CPU time together, and `characters` of output each."""
+    token = _allowance.set(_Allowance(seconds, characters))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
 
 
 class ChatTemplate:
-    """`sources` are Jinja templates by name: "default", and perhaps "tool_use". `tokens` are variables."""
+    """`sources` are Jinja templates by name: "default", and perhaps "tool_use". `tokens` are variables.
 
-    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str]) -> None:
-        self.sources, self._tokens = sources, tokens
+    `sanitize` is the tokenizer's `sanitize_control_tokens`: its author wants no special tokens from messages.
+    """
+
+    def __init__(self, sources: Mapping[str, str], tokens: Mapping[str, str], sanitize: bool = False) -> None:
+        self.sources, self._tokens, self.sanitize = sources, tokens, sanitize
         self._templates = {name: _SANDBOX.bounded(source) for name, source in sources.items()}
 
     def render(self, messages: Sequence[Message], prompt: bool = False, /, **variables: Any) -> str:
@@ -83,9 +106,9 @@ class ChatTemplate:
     def _find_answer(self, text: str, messages: Sequence[Message], variables: Mapping[str, Any]) -> Span:
         """The last of `messages` is what its rendering adds to the prompt for it."""
         prompt, whole = self.render(messages[:-1], True, **variables), self.render(messages, **variables)
-        start = _shared(prompt, text)
+        start = shared_length(prompt, text)
         # Some templates end the prompt with more than the transcript keeps, such as an opening <think>.
-        if start == len(prompt) or start >= _shared(prompt, self.render(messages[:-1], **variables)):
+        if start == len(prompt) or start >= shared_length(prompt, self.render(messages[:-1], **variables)):
             for ending in (whole, whole.removesuffix(self._tokens.get("eos_token", ""))):
                 if text.startswith(ending):
                     return start, len(ending)
@@ -106,7 +129,7 @@ class ChatTemplate:
         name = "tool_use" if variables.get("tools") and "tool_use" in self._templates else "default"
         given = {**self._tokens, "tools": None, "documents": None, **variables}
         given |= {"messages": messages, "add_generation_prompt": add_generation_prompt}
-        rendering, pieces = _Rendering(time.thread_time() + MAX_SECONDS), []
+        rendering, pieces = _Rendering(_allowance.get() or _Allowance(MAX_SECONDS, MAX_CHARACTERS)), []
         token = _current.set(rendering)
         try:
             for piece in self._templates[name].generate(given):
@@ -120,23 +143,55 @@ class ChatTemplate:
 
 
 def find_template(tokenizer: Tokenizer, given: str | os.PathLike[str] | None = None) -> ChatTemplate | None:
-    """The template `given`, else the tokenizer's, if it has one. Raises OSError or ValueError for a bad one.
+    """The template `given`, as for `read_template`, else the tokenizer's, if it has one."""
+    return select_template([tokenizer.files], None if given is None else read_template(given))
 
-    `given` is "chatml", a template's text or file, or another tokenizer's folder or Hugging Face id.
+
+def select_template(
+    layers: Sequence[Mapping[str, bytes]], sources: Mapping[str, str] | None = None
+) -> ChatTemplate | None:
+    """`sources` as a template, else the one in the last of `layers` that has one.
+
+    Each layer is a set of tokenizer files, such as a model's and then its adapter's.
     """
-    if given is None:
-        sources = _sources(tokenizer.files)
-    elif isinstance(given, str) and (given == "chatml" or "{{" in given or "{%" in given):
-        sources = {"default": CHATML if given == "chatml" else given}
-    elif (path := Path(given).expanduser()).suffix != ".json" and (path.is_file() or path.suffix == ".jinja"):
-        sources = _sources({layout.TEMPLATE: path.read_bytes()})
-    elif not (sources := _sources(load_tokenizer(given).files)):
-        raise ValueError(f"{given} has no chat template")
-    if not sources:
+    if not (sources := sources or next(filter(None, map(_sources, reversed(layers))), None)):
         return None
-    settings = layout.read_settings(tokenizer.files)
+    settings = {key: value for files in layers for key, value in layout.read_settings(files).items()}
     tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
-    return ChatTemplate(sources, {k: v for k, v in tokens.items() if k.endswith("_token") and type(v) is str})
+    tokens = {k: v for k, v in tokens.items() if k.endswith("_token") and type(v) is str}
+    return ChatTemplate(sources, tokens, settings.get("sanitize_control_tokens") is True)
+
+
+def read_template(given: str | os.PathLike[str]) -> dict[str, str]:
+    """A template's sources by name. Raises OSError or ValueError if there are none, or they are not Jinja.
+
+    `given` is "chatml", a template's text or file, a JSON file with a `chat_template`, or another model's
+    folder or Hugging Face id.
+    """
+    if isinstance(given, str) and (given == "chatml" or "{{" in given or "{%" in given):
+        sources = {"default": CHATML if given == "chatml" else given}
+    else:
+        try:
+            sources = _sources(_read_files(given))
+        except ValueError as error:
+            raise ValueError(f"{given}: {error}") from None
+    if not re.search(r"\{[{%]", sources.get("default", "")):
+        raise ValueError(f"{given} has no chat template")
+    ChatTemplate(sources, {})
+    return sources
+
+
+def _read_files(given: str | os.PathLike[str]) -> Mapping[str, bytes]:
+    path = Path(given).expanduser()
+    if path.name == layout.VOCABULARY and path.is_file():
+        path = path.parent
+    if path.is_dir():
+        return layout.read_files(open_source(path))
+    if path.suffix.lower() == ".json":
+        return {layout.SETTINGS: path.read_bytes()}
+    if path.exists() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
+        return {layout.TEMPLATE: path.read_bytes()}
+    return load_tokenizer(given).files
 
 
 def _sources(files: Mapping[str, bytes]) -> dict[str, str]:
@@ -151,20 +206,25 @@ def _sources(files: Mapping[str, bytes]) -> dict[str, str]:
     return {name: str(named[name]) for name in ("default", "tool_use") if name in named}
 
 
-def _shared(a: str, b: str) -> int:
-    """The length of the common beginning."""
-    return len(a) if b.startswith(a) else len(os.path.commonprefix([a, b]))  # noqa: RUF071
+def shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """The length of the common beginning of two texts, or of two lists of ids."""
+    low, high = 0, min(len(a), len(b))
+    while low < high:  # by halves, so that the comparing is done in C
+        middle = (low + high + 1) // 2
+        low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
+    return low
 
 
 def _checked_size(size: int) -> int:
-    if size > MAX_CHARACTERS:
-        raise TemplateError(f"its output is limited to {MAX_CHARACTERS:,} characters")
+    if size > (limit := _current.get().allowance.characters):
+        raise TemplateError(f"its output is limited to {limit:,} characters")
     return size
 
 
 def _check_time() -> None:
-    if time.thread_time() > _current.get().deadline:
-        raise TemplateError(f"it is limited to {MAX_SECONDS} seconds")
+    allowance = _current.get().allowance
+    if time.thread_time() - allowance.start > allowance.seconds:
+        raise TemplateError(f"it is limited to {allowance.seconds} seconds")
 
 
 def _timed(items: Iterable[Any]) -> Iterator[Any]:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import reprlib
-from collections.abc import Generator, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 from mamba3_runtime.streams.inputs import Ids, check_ids
@@ -15,12 +15,23 @@ from mamba3_runtime.text.schema import Schema
 from mamba3_runtime.text.tokenizer import Tokenizer, load_tokenizer
 
 
+class Turn(NamedTuple):
+    """What a chat template writes around an answer, and so what a model that was trained on it writes."""
+
+    lead: str = ""  # white space before the answer
+    end_ids: tuple[int, ...] = ()
+    end_text: str = ""  # if no special token ends it
+
+
+_NO_TURN = Turn()
+
+
 class Completion:
     """Turns one generation's tokens into text, and knows when it ends.
 
     It holds back unfinished characters and any possible start of a stop string. Special tokens never
     appear in the text, but a stop string that spells one out matches it. Nor does the token that ends it
-    appear, which is one of `stop_ids`.
+    appear, which is one of `stop_ids`. The end of a chat's `turn` counts as an EOS, and its lead is left out.
     """
 
     def __init__(
@@ -33,6 +44,7 @@ class Completion:
         stop_token_ids: Iterable[int] = (),
         ignore_eos: bool = False,
         schema: Schema | None = None,
+        turn: Turn = _NO_TURN,
     ) -> None:
         if not is_whole(max_tokens) or max_tokens < 0:
             raise ValueError(f"max_tokens must be a whole number, at least 0, not {max_tokens!r}")
@@ -41,12 +53,19 @@ class Completion:
             raise ValueError(f"each stop text must be a string that is not empty, not {stop!r}")
         if not isinstance(ignore_eos, bool):
             raise ValueError(f"ignore_eos must be True or False, not {ignore_eos!r}")
-        self.stop_ids = _check_stop_ids(stop_token_ids).union(() if ignore_eos else tokenizer.eos_ids)
+        ends = () if ignore_eos else (*tokenizer.eos_ids, *turn.end_ids)
+        self.stop_ids = _check_stop_ids(stop_token_ids).union(ends)
         if schema:
             if self._stops or ignore_eos:
                 name = "stop" if self._stops else "ignore_eos"
                 raise ValueError(f"{name} can't be used with a schema: the reply ends when its JSON is whole")
             schema.check_stop_ids(self.stop_ids)
+        # For `generate`, which then stops with the turn, and leaves a state that the next turn can use.
+        self.until: Callable[[int], bool] | None = None
+        if turn.end_text and not (ignore_eos or schema):
+            self._stops += (turn.end_text,)
+            self.until = Completion(tokenizer, prompt, max_tokens, turn.end_text, turn=Turn(turn.lead))._ends
+        self._lead = turn.lead
         self._tokenizer, self._decoder = tokenizer, tokenizer.decoder(() if schema else prompt)
         self._max_tokens = max_tokens
         self._held = ""  # what stop strings are matched against
@@ -74,6 +93,8 @@ class Completion:
         new = "" if eos else self._decoder.push(token)
         if self.finish_reason or hidden:
             new += self._decoder.flush()
+        while self._lead and new:
+            new, self._lead = (new[1:], self._lead[1:]) if new[0] == self._lead[0] else (new, "")
         text, shown = self._held + new + hidden, [*self._shown, *new, *[""] * len(hidden)]
         # The stop string that ends first wins, however the text is split into tokens.
         if found := [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]:
@@ -82,6 +103,10 @@ class Completion:
             end = len(text) if self.finish_reason or not self._stops else self._first_partial_match(text)
         self._held, self._shown = text[end:], shown[end:]
         return "".join(shown[:end])
+
+    def _ends(self, token: int) -> bool:
+        self.push(token)
+        return self.finish_reason == "stop"
 
     def _first_partial_match(self, text: str) -> int:
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops))

@@ -14,6 +14,7 @@ import numpy as np
 from mamba3_files import adapters as files
 from mamba3_files.adapters import MAX_LOADED, Base, Factors
 from mamba3_files.sources import open_source
+from mamba3_files.tokenizer_files import CHAT_NAMES
 from mamba3_runtime.backends.base import Backend
 from mamba3_runtime.bundle.folder import read_floats
 from mamba3_runtime.bundle.manifest import TOKENIZER, Manifest
@@ -29,6 +30,7 @@ class Weights:
     record: dict[str, str]  # the file's metadata
     digest: bytes  # of what it computes
     index: int = 0  # its number in the back end
+    chat_files: dict[str, bytes] = field(default_factory=dict)  # those that may hold its chat template
 
 
 @dataclass(eq=False)
@@ -140,13 +142,15 @@ def read_weights(source: str | os.PathLike[str], base: Base, manifest: Manifest)
         digest.update(f"{name} {len(a)}".encode())
         for factor in layers[name]:
             digest.update(factor.data)
-    if manifest.tokenizer and (path := open_source(source)(TOKENIZER)):
+    find = open_source(source)
+    if manifest.tokenizer and (path := find(TOKENIZER)):
         own = manifest.files.get(TOKENIZER)
         if own is None or own.sha256 != hashlib.sha256(path.read_bytes()).hexdigest():
             warnings.warn(
                 f"{source} has another {TOKENIZER} than the bundle, whose own is used", stacklevel=4
             )
-    return Weights(layers, record, digest.digest())
+    chat_files = {name: path.read_bytes() for name in CHAT_NAMES if (path := find(name))}
+    return Weights(layers, record, digest.digest(), chat_files=chat_files)
 
 
 def _read_contents(path: Path) -> files.Contents:

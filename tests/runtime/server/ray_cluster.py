@@ -29,7 +29,7 @@ ray.init(
 )
 try:
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)})
-    serve.run(build_app(bundle, name=name, replicas=2, device="cpu", max_streams=4))
+    serve.run(build_app(bundle, name=name, replicas=2, device="cpu", max_streams=4, chat_template="chatml"))
     print("serving", flush=True)
     sys.stdin.read()
 finally:

@@ -1,4 +1,4 @@
-"""The FastAPI sample, and the examples of docs/serving.md."""
+"""The FastAPI sample, and the examples of docs/serving.md and docs/chat.md."""
 
 import re
 import runpy
@@ -29,7 +29,8 @@ def test_the_fastapi_sample(monkeypatch):
 
 
 def examples(library):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "serving.md").read_text("utf-8"), re.S)
+    pages = "".join((ROOT / "docs" / name).read_text("utf-8") for name in ("serving.md", "chat.md"))
+    blocks = re.findall(r"```python\n(.*?)```", pages, re.S)
     return [block for block in blocks if re.search(rf"(?m)^(from|import) {library}\b", block)]
 
 
@@ -46,9 +47,8 @@ def test_the_schedulers_example(tmp_path, monkeypatch, capsys):
 def test_the_clients_examples(library, request, capsys):
     pytest.importorskip("fastapi")
     pytest.importorskip(library)
-    (example,) = examples(library)
-    exec(
-        example.replace("127.0.0.1:8000", request.getfixturevalue("server").address).replace("tiny-lm", NAME),
-        {},
-    )
-    assert capsys.readouterr().out
+    address = request.getfixturevalue("server").address
+    assert examples(library)
+    for example in examples(library):
+        exec(example.replace("127.0.0.1:8000", address).replace("tiny-lm", NAME), {})
+        assert capsys.readouterr().out

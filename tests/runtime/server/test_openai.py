@@ -140,9 +140,7 @@ def test_echo_of_ids_that_end_inside_a_character(client, logprobs):
         ({"stop": [1]}, "stop"),
         ({"logprobs": 21}, "logprobs"),
         ({"best_of": 2}, "best_of: this server does not support it"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"logit_bias": {"1": 5}}, "logit_bias"),
-        ({"repetition_penalty": 1.1}, "repetition_penalty"),
+        ({"suffix": "a"}, "suffix: this server does not support it"),
     ],
 )
 def test_bad_and_unsupported_options_are_refused(server, options, message):

@@ -81,6 +81,11 @@ def test_sessions_of_a_killed_replica_get_an_error_and_the_others_go_on(cluster)
     all_go_on(histories)
     assert "x-session-id" in cluster.infer(b"a", sequence_id=1, sequence_start=True)[1]["error"]
     assert cluster.send("/v1/completions", {"prompt": "a", "stream": True})[1].endswith("[DONE]\n\n")
+    chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 1}
+    for session in list(histories)[:4]:
+        asked = "/v1/chat/completions", chat | {"cache_salt": session}, {"x-session-id": session}
+        cold, warm = (cluster.send(*asked)[1]["usage"]["prompt_tokens_details"] for _ in range(2))
+        assert cold["cached_tokens"] == 0 < warm["cached_tokens"]
     with triton.InferenceServerClient(cluster.address) as client:
         histories["user 0"] += b"b"
         logits = triton_infer(client, b"b", sequence_id=1, headers={"x-session-id": "user 0"})

@@ -6,6 +6,7 @@ from mamba3_runtime.text import chat
 from mamba3_runtime.text.tokenizer import ByteTokenizer
 
 MESSAGES = [{"role": "user", "content": "{{ 1 + 1 }}"}]
+SOURCE = "é\n{{ messages[0].content }}"
 
 
 def with_files(**files):
@@ -43,3 +44,37 @@ def test_a_template_stays_in_its_sandbox_and_its_limits(monkeypatch, source, mes
     monkeypatch.setattr(chat, "MAX_SECONDS", 0.05)
     with pytest.raises(ValueError, match=message):
         chat.find_template(ByteTokenizer(), source).render(MESSAGES)
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("t.jinja", SOURCE.encode()),
+        ("t.txt", (SOURCE + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("t", SOURCE.encode("utf-16")),
+        ("chat_template.json", json.dumps({"chat_template": SOURCE}).encode("utf-8-sig")),
+        (
+            "tokenizer_config.json",
+            json.dumps({"chat_template": [{"name": "default", "template": SOURCE}]}).encode(),
+        ),
+    ],
+)
+def test_a_template_file_as_people_save_it(tmp_path, name, data):
+    (tmp_path / name).write_bytes(data)
+    for given in [tmp_path / name] + [tmp_path] * name.endswith(".json"):
+        assert chat.find_template(ByteTokenizer(), str(given)).render(MESSAGES) == "é\n{{ 1 + 1 }}"
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "message"),
+    [
+        ("t.jinja", b"", "t.jinja has no chat template"),
+        ("t.json", b"{}", "t.json has no chat template"),
+        ("t.json", b"{", "t.json: .*JSON"),
+        ("t.jinja", SOURCE.encode("cp1252"), "t.jinja: 'utf-8' codec"),
+    ],
+)
+def test_a_bad_template_file_is_named(tmp_path, name, data, message):
+    (tmp_path / name).write_bytes(data)
+    with pytest.raises(ValueError, match=message):
+        chat.read_template(tmp_path / name)
