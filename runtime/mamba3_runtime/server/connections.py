@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import sys
@@ -34,6 +35,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 def configure(app: ASGIApp, max_queue: int, header_seconds: float) -> uvicorn.Config:
     max_connections = _allow_files(max_queue + _SPARE_CONNECTIONS + _SPARE_FILES) - _SPARE_FILES
+    arrivals = itertools.count()
 
     class Connection(H11Protocol):
         """Unlike httptools, h11 bounds the headers' size. This bounds their time, and the connections."""
@@ -42,20 +44,24 @@ def configure(app: ASGIApp, max_queue: int, header_seconds: float) -> uvicorn.Co
         def idle(self) -> bool:
             return self.cycle is None or self.cycle.response_complete or self.transport.is_closing()
 
+        def await_headers(self) -> None:
+            self.arrival = next(arrivals)  # not the timer, which uvloop rounds to milliseconds
+            self.header_timer = self.loop.call_later(header_seconds, self.transport.abort)
+
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self.header_timer = self.loop.call_later(header_seconds, transport.abort)
+            self.await_headers()
             if len(self.connections) > max_connections:
                 others = [other for other in self.connections if isinstance(other, Connection)]
                 idle = [other for other in others if other.idle]
                 uploading = [other for other in others if not other.idle and other.cycle.more_body]
                 crowd = max(idle, uploading, key=len)  # so that a flood of one kind spares the other
-                self.connections.discard(oldest := min(crowd, key=lambda other: other.header_timer.when()))
+                self.connections.discard(oldest := min(crowd, key=lambda other: other.arrival))
                 oldest.transport.abort()
 
         def data_received(self, data: bytes) -> None:
             if self.idle and self.header_timer.cancelled():
-                self.header_timer = self.loop.call_later(header_seconds, self.transport.abort)
+                self.await_headers()
             super().data_received(data)
             if not self.idle:
                 self.header_timer.cancel()
