@@ -32,6 +32,8 @@ from mamba3_runtime.errors import BundleError
 # Each session holds its own copy of the weights. For one stream of a large model, reading them is most of a
 # step's time, so a session for the step graph would double the memory and the loading to save about a tenth.
 LARGE_WEIGHTS_BYTES = 256 << 20
+# As many weights at 4 bits. Their products take most of a step for any number of streams.
+LARGE_QUANTIZED_BYTES = LARGE_WEIGHTS_BYTES // 4
 CPU_PROVIDERS = ["CPUExecutionProvider"]
 _sessions: WeakSet[Any] = WeakSet()
 
@@ -166,11 +168,18 @@ class OrtBackend(Backend):
         table = f"{EMBEDDING}.{CODES}" if self.manifest.quantization else EMBEDDING
         self._shared = shared_weights(self._weights, [table] if self.manifest.kind == LANGUAGE_MODEL else [])
         self._scan = self._open(bundle, GRAPH)
-        weight_bound = self.device == "cpu" and self.slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
-        skip_step = weight_bound or STEP_GRAPH not in self.manifest.files
+        if self.manifest.quantization:
+            weight_bound = len(self._weights) >= LARGE_QUANTIZED_BYTES
+        else:
+            weight_bound = self.slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
+        skip_step = (weight_bound and self.device == "cpu") or STEP_GRAPH not in self.manifest.files
         self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
+        self._page_out_weights()
+
+    def _page_out_weights(self) -> None:
+        """After a standard session has repacked most of them. The rest are paged in again when read."""
         if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
-            self._weights.madvise(mmap.MADV_DONTNEED)  # most were repacked; the rest are paged in when read
+            self._weights.madvise(mmap.MADV_DONTNEED)
 
     def _advance(
         self, feeds: dict[str, np.ndarray], slots: list[int], session: Any = None
@@ -225,9 +234,11 @@ def open_session(
 ) -> Any:
     """A graph that is given as bytes reads `weights`, the weights file's content, and the values in
     `shared`. Both must outlive the session. Without `prepare`, weights are not widened and packed ahead,
-    which is faster for a single run. `library` holds custom operators."""
+    which is faster for a single run. Quantised ones always are packed, or each run would widen them.
+    `library` holds custom operators."""
+    pack = prepare
     if isinstance(graph, bytes) and N_BITS.encode() in graph and providers == CPU_PROVIDERS:
-        graph, prepare = in_nibbles(graph), True  # codes that are not packed ahead are widened by every call
+        graph, pack = in_nibbles(graph), True
     options = onnxruntime.SessionOptions()
     if weights is not None:
         options.add_external_initializers_from_files_in_memory([WEIGHTS], [weights], [len(weights)])
@@ -244,8 +255,8 @@ def open_session(
     if library is not None:
         options.register_custom_ops_library(library)
     options.enable_cpu_mem_arena = prepare  # it would keep the memory of weights widened for one run
-    options.add_session_config_entry("session.disable_prepacking", str(int(not prepare)))
-    skipped = [] if prepare else ["ConstantFolding"]
+    options.add_session_config_entry("session.disable_prepacking", str(int(not pack)))
+    skipped = [] if pack else ["ConstantFolding"]
     session = onnxruntime.InferenceSession(
         graph, options, providers=providers, enable_fallback=0, disabled_optimizers=skipped
     )

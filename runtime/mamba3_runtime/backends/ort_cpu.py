@@ -5,9 +5,11 @@ One session serves every length, reads the weights in place, and updates the sta
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
 import logging
 import math
+import platform
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -187,20 +189,23 @@ class KernelBackend(OrtBackend):
         # The standard graph multiplies f16 weights in f16. Export notes the bounds that the model needs.
         dtype, usual = ("f16", 3e-2) if manifest.dtype == "f16" else ("f32", 1e-4)
         bound = 2 * notes.get("bounds", {}).get(dtype, usual)
-        standard = open_session(bundle.read(GRAPH), CPU_PROVIDERS, self._weights, self._shared, prepare=False)
-
         streams, time = expected[manifest.timed_input].shape[:2]
-        own, self.pool = self.pool, HostPool(self.pool.layouts, streams)
-        self.pool.clear(streams - 1)
-        state = [np.zeros((streams * rows, *shape), np.float32) for rows, *shape in self.pool.shapes]
-        specs = [spec for layer in manifest.layers for spec in layer.state_spec]
+        calls = []
         for length in (time, time if manifest.whole_calls else manifest.min_frames):
             feeds = {spec.name: expected[spec.name] for spec in manifest.inputs}
             feeds |= {x.name: feeds[x.name][:, :length] for x in manifest.inputs if x.per == "token"}
             feeds["lengths"] = np.full(streams, length, np.int32)
             if manifest.kind == LANGUAGE_MODEL:
                 feeds["positions"] = np.minimum(expected["positions"], length - 1)
-            outputs, state = self._execute(standard, feeds, state)
+            calls.append(feeds)
+        wanted = self._run_standard(bundle, calls, streams)
+        if platform.libc_ver()[0] == "glibc":  # which would keep that session's memory for the process's life
+            ctypes.CDLL(None).malloc_trim(0)
+
+        own, self.pool = self.pool, HostPool(self.pool.layouts, streams)
+        self.pool.clear(streams - 1)
+        specs = [spec for layer in manifest.layers for spec in layer.state_spec]
+        for feeds, (outputs, state) in zip(calls, wanted, strict=True):
             for name, got, want in zip(
                 self._outputs, self._advance(feeds, [*range(streams)]), outputs, strict=True
             ):
@@ -211,6 +216,17 @@ class KernelBackend(OrtBackend):
                 _compare(name, got, want, min(10 * bound, 0.1))
         self.pool = own
         return b"passed"
+
+    def _run_standard(self, bundle: Bundle, calls: list[dict], streams: int) -> list[tuple[list, list]]:
+        """The outputs and the state after each call. The session's memory is freed before our kernels run."""
+        session = open_session(bundle.read(GRAPH), CPU_PROVIDERS, self._weights, self._shared, prepare=False)
+        self._page_out_weights()
+        state = [np.zeros((streams * rows, *shape), np.float32) for rows, *shape in self.pool.shapes]
+        results = []
+        for feeds in calls:
+            outputs, state = self._execute(session, feeds, state)
+            results.append((outputs, state))
+        return results
 
 
 def _compare(name: str, got: np.ndarray, want: np.ndarray, bound: float) -> None:

@@ -18,6 +18,7 @@ from mamba3_files.adapters import sample_places
 from mamba3_finetune import merge_adapter
 from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_runtime import BundleError, Runtime, SnapshotError
+from mamba3_runtime.backends import ort
 from mamba3_runtime.backends.ort import CPU_PROVIDERS, open_session
 from mamba3_runtime.backends.ort_cpu import KernelBackend
 from mamba3_runtime.backends.pytorch.stored import load_language_model, stored_weights
@@ -92,6 +93,14 @@ def test_our_kernels_read_every_stored_tensor_where_it_is_mapped():
                 after = runtime.open().feed([1, 2])
                 assert error(after, before) > 1e-4, (name, part)
                 before = after
+
+
+def test_a_large_quantised_model_gets_one_standard_session_for_any_number_of_streams(monkeypatch):
+    monkeypatch.setattr(ort, "LARGE_QUANTIZED_BYTES", 0)
+    with ON_ORT[1].load() as runtime:
+        assert runtime._backend._step is runtime._backend._scan
+        stream = runtime.open()
+        assert error([stream.feed([token])[0] for token in tokens(5)], reference(tokens(5), "int4")) < 1e-4
 
 
 @torch.no_grad()
