@@ -98,15 +98,18 @@ template <int BITS>
 void quantized_linear(const Linear& l, const Blocks& weight, const Threads& threads) {
   const i64 blocks = ceil_div(l.depth, i64(1) << weight.block_bits), codes = blocks << weight.block_bits;
   const bool few = l.rows <= FEW_ROWS || l.depth == 0;
-  const i64 width = grouped<BITS>(codes), row_bytes = codes * BITS / 8;
-  const Output ordered = {few ? linear_scratch.reserve(l.rows * width) : nullptr, width};
-  for (i64 row = 0; few && row < l.rows; ++row) order_by_field<BITS>(ordered[row], l.x[row], l.depth, width);
+  const i64 groups = ceil_div(codes, GROUP<BITS>), width = groups * PREPARED<BITS>;
+  const i64 row_bytes = codes * BITS / 8;
+  const Output prepared = {few ? linear_scratch.reserve(l.rows * width) : nullptr, width};
+  share(threads, few ? l.rows : 0, width, [&](i64 begin, i64 end) {
+    for (i64 row = begin; row < end; ++row) prepare<BITS>(prepared[row], l.x[row], l.depth, groups);
+  });
   each_panel(l, threads, [&](i64 first, i64 columns) {
     float* panel = task_scratch.reserve(PANEL_FLOATS + PANEL_COLUMNS * blocks + LANES);
     weight.widen(panel + PANEL_FLOATS, weight.scales, first * blocks, columns * blocks);
     const Quantized<BITS> w = {
         {weight.codes + first * row_bytes, row_bytes}, {panel + PANEL_FLOATS, blocks}, weight.block_bits};
-    if (few) return dots(l.y.from(0, first), ordered, w, l.rows, columns);
+    if (few) return dots(l.y.from(0, first), prepared, w, l.rows, columns);
     multiply_by_panel(l, first, columns, panel, [&](Output to, i64 column, i64 count, i64 k, i64 depth) {
       transpose(to, w.from(column), count, k, depth);
     });

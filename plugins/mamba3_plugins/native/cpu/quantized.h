@@ -1,7 +1,7 @@
 // Products with 8- or 4-bit weights, in float32. The codes are read as they are stored, and x is not rounded.
 //
 // A weight is (code - 2^(BITS - 1)) * scale, with one scale for each block of a row. Codes are read a vector
-// of 32-bit words at a time, and each shift then unpacks the same field of every word.
+// of 32-bit words at a time, and each mask then picks the same field of every word.
 #pragma once
 #include "matrix.h"
 
@@ -25,20 +25,31 @@ struct Quantized {
 };
 
 template <int BITS>
+constexpr float ZERO = 1 << (BITS - 1);  // the code of a weight of 0
+
+// This field's codes, times `place`. A code stays where it is in its word, which saves a shift, except in the
+// last field, where it would be read as a sign.
+template <int BITS>
 INLINE Floats unpack(Bits words, int field) {
-#if defined(__AVX512F__)
-  if constexpr (BITS == 4) {  // a permutation reads only the low four bits of each index
-    const Floats values = __builtin_convertvector(lane_numbers() - 8, Floats);
-    return Floats(_mm512_permutexvar_ps(__m512i(words >> 4 * field), __m512(values)));
-  }
-#endif
-  const Bits twos_complement = words ^ (BITS == 4 ? 0x88888888 : 0x80808080);
-  return __builtin_convertvector(Ints(twos_complement << (32 - BITS * (field + 1))) >> (32 - BITS), Floats);
+  const Bits codes =
+      field == FIELDS<BITS> - 1 ? words >> (32 - BITS) : words & ((1u << BITS) - 1) << BITS * field;
+  return __builtin_convertvector(Ints(codes), Floats);
 }
 
-// `count` words, and zeros after them.
-INLINE Bits load_words(const std::uint8_t* from, i64 count) {
-  return Bits(load(reinterpret_cast<const float*>(from), count));
+template <int BITS>
+constexpr float place(int field) {
+  return field == FIELDS<BITS> - 1 ? 1 : 1 << BITS * field;
+}
+
+// The same, less the zero.
+template <int BITS>
+INLINE Floats centred(Bits words, int field) {
+  return unpack<BITS>(words, field) - ZERO<BITS> * place<BITS>(field);
+}
+
+// The bits of `count` words, and zeros after them.
+INLINE Floats load_words(const std::uint8_t* from, i64 count) {
+  return load(reinterpret_cast<const float*>(from), count);
 }
 
 template <int BITS>
@@ -46,24 +57,30 @@ constexpr i64 grouped(i64 depth) {
   return ceil_div(depth, GROUP<BITS>) * GROUP<BITS>;
 }
 
-// Orders each group of a row of x as its codes are unpacked, field by field, with zeros up to `width`.
+// The floats that `prepare` writes for each group.
 template <int BITS>
-void order_by_field(float* to, const float* x, i64 depth, i64 width) {
-  for (i64 k = 0; k < width; k += GROUP<BITS>) {
-    Floats v[FIELDS<BITS>];
+constexpr int PREPARED = GROUP<BITS> + LANES;
+
+// Lays out each group of a row of x for `dot_tile`: one vector for each field, divided by its place, and then
+// what the codes' zero takes from each word's sum. Past `depth`, x is 0.
+template <int BITS>
+void prepare(float* to, const float* x, i64 depth, i64 groups) {
+  for (i64 k = 0; k < groups * GROUP<BITS>; k += GROUP<BITS>, to += PREPARED<BITS>) {
+    Floats v[FIELDS<BITS>], total = {};
     UNROLL for (int i = 0; i < FIELDS<BITS>; ++i) {
       const i64 at = least(k + i * LANES, depth);
       v[i] = load(x + at, depth - at);
     }
     deinterleave<FIELDS<BITS>>(v);
-    UNROLL for (int i = 0; i < FIELDS<BITS>; ++i) store(to + k + i * LANES, v[i]);
+    UNROLL for (int i = 0; i < FIELDS<BITS>; ++i) store(to + i * LANES, v[i] / place<BITS>(i)), total += v[i];
+    store(to + GROUP<BITS>, total * -ZERO<BITS>);
   }
 }
 
 constexpr i64 CODES_AHEAD_BYTES = 4096;
 
-// Y = X W' for up to ROWS rows of an X that `order_by_field` wrote, and up to LANES rows of W. An element of
-// Y has the same bits wherever its rows lie in X and W.
+// Y = X W' for up to ROWS rows of an X that `prepare` wrote, and up to LANES rows of W. Several rows share
+// the work of making each weight. One row instead applies the zero and the scale to each word's sum.
 template <int ROWS, int BITS>
 void dot_tile(Output y, Input x, const Quantized<BITS>& w, i64 rows, i64 columns) {
   constexpr int COLUMNS = least(4, DOTS / ROWS), BYTES = 4 * LANES;
@@ -81,23 +98,31 @@ void dot_tile(Output y, Input x, const Quantized<BITS>& w, i64 rows, i64 columns
     }
     Floats total[ROWS][COLUMNS] = {};
     const auto add = [&](i64 word, i64 count) __attribute__((always_inline)) {
-      const i64 k = word * FIELDS<BITS>;
+      const i64 block = word * FIELDS<BITS> >> w.block_bits, k = word * (FIELDS<BITS> + 1);
       Bits packed[COLUMNS];
-      Floats scale[COLUMNS];
+      Floats scale[COLUMNS], unscaled[COLUMNS];
       UNROLL for (int j = 0; j < COLUMNS; ++j) {
         // Rows are too short for the hardware's prefetcher, so fetch later ones, in address order.
         prefetch(codes[0], CODES_AHEAD_BYTES + COLUMNS * (w.codes.stride + 4 * word) + j * BYTES);
-        packed[j] = load_words(codes[j] + 4 * word, count);
-        const float* own = scales[j] + (k >> w.block_bits);
+        packed[j] = Bits(in_register(load_words(codes[j] + 4 * word, count)));
+        const float* own = scales[j] + block;
         scale[j] = GROUP<BITS> <= LEAST_BLOCK ? splat(*own) : permute(load(own), lane_blocks);
+        unscaled[j] = load(inputs[0] + k + GROUP<BITS>);
       }
       UNROLL for (int field = 0; field < FIELDS<BITS>; ++field) {
         Floats given[ROWS];
         UNROLL for (int i = 0; i < ROWS; ++i) given[i] = in_register(load(inputs[i] + k + field * LANES));
         UNROLL for (int j = 0; j < COLUMNS; ++j) {
-          const Floats weights = unpack<BITS>(packed[j], field) * scale[j];
-          UNROLL for (int i = 0; i < ROWS; ++i) total[i][j] += weights * given[i];
+          if constexpr (ROWS == 1) {
+            unscaled[j] += unpack<BITS>(packed[j], field) * given[0];
+          } else {
+            const Floats weights = centred<BITS>(packed[j], field) * scale[j];
+            UNROLL for (int i = 0; i < ROWS; ++i) total[i][j] += weights * given[i];
+          }
         }
+      }
+      if constexpr (ROWS == 1) {
+        UNROLL for (int j = 0; j < COLUMNS; ++j) total[0][j] += unscaled[j] * scale[j];
       }
     };
     i64 word = 0;
@@ -114,7 +139,7 @@ template <int BITS>
 void dots(Output y, Input x, const Quantized<BITS>& w, i64 rows, i64 columns) {
   for (i64 first = 0; first < columns; first += LANES) {
     const i64 count = least(LANES, columns - first);
-    for (i64 row = 0; row < rows; row += 4) {  // unpacking twice costs more than two rows that are not needed
+    for (i64 row = 0; row < rows; row += 4) {  // two single rows cost about as much as a tile of four
       const auto tile = row + 1 == rows ? dot_tile<1, BITS> : dot_tile<4, BITS>;
       tile(y.from(row, first), x.from(row), w.from(first), least(4, rows - row), count);
     }
@@ -131,7 +156,7 @@ void transpose(Output to, const Quantized<BITS>& w, i64 rows, i64 first, i64 dep
       const i64 words = least(LANES, ceil_div(depth - k, FIELDS<BITS>));
       Floats packed[LANES], scale = {};
       UNROLL for (int i = 0; i < LANES; ++i) {
-        packed[i] = Floats(load_words(w.codes[row + least(i, last)] + (first + k) * BITS / 8, words));
+        packed[i] = load_words(w.codes[row + least(i, last)] + (first + k) * BITS / 8, words);
       }
       transpose(packed);
       for (i64 word = 0, block = -1; word < words; ++word) {
@@ -141,7 +166,8 @@ void transpose(Output to, const Quantized<BITS>& w, i64 rows, i64 first, i64 dep
           UNROLL for (int i = 0; i < LANES; ++i) scale[i] = w.scales[row + least(i, last)][block];
         }
         UNROLL for (int field = 0; field < FIELDS<BITS>; ++field) {
-          store(to[at + field] + row, unpack<BITS>(Bits(packed[word]), field) * scale);
+          const Floats steps = centred<BITS>(Bits(packed[word]), field) / place<BITS>(field);
+          store(to[at + field] + row, steps * scale);
         }
       }
     }

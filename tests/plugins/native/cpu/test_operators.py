@@ -273,17 +273,19 @@ def test_a_quantised_layer_of_any_size_matches_float64_on_any_threads(instructio
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_layers_row_has_the_same_bits_in_any_company_of_few(bits):
+def test_a_quantised_layers_row_is_the_same_within_rounding_in_any_company(bits):
     random = np.random.default_rng(0)
     codes, scales, _ = random_blocks(random, 70, 200, bits, 64, np.float32)
     node = linear_node(["x", "codes", "", "scales"], bits=bits)
     layer = session(model([node], ["x"], {"codes": codes, "scales": scales}))
-    x = random.standard_normal((9, 200), np.float32)
+    x = random.standard_normal((40, 200), np.float32)
     x[3, 0] = np.nan
     alone = np.stack([layer.run(None, {"x": row})[0] for row in x])
-    assert np.isnan(alone).any(1).tolist() == [row == 3 for row in range(9)]
-    for rows in (2, 3, 5, 9):
-        assert np.array_equal(layer.run(None, {"x": x[:rows]})[0], alone[:rows], equal_nan=True)
+    assert np.isnan(alone).any(1).tolist() == [row == 3 for row in range(40)]
+    for rows in (2, 3, 5, 9, 40):
+        (got,) = layer.run(None, {"x": x[:rows]})
+        assert np.array_equal(np.isnan(got), np.isnan(alone[:rows]))
+        assert error(np.nan_to_num(got), np.nan_to_num(alone[:rows])) < 1e-6
 
 
 @pytest.mark.parametrize(
