@@ -1,9 +1,10 @@
 """Time the `onnxruntime` back end on a CPU, beside eager PyTorch and its own matrix products alone.
 
-"ours" runs our CPU kernels, "standard" the standard graphs, and "C++" the sample program.
+"ours" runs our CPU kernels, "standard" the standard graphs, and "C++" the sample program. With
+--quantized, a language model's bundles in f32, bf16, int8 and int4 are timed beside each other instead.
 
 python -m benchmarks.cpu [--model NAME] [--threads N] [--max-streams N] [--seconds N] [--bundles DIR]
-                         [--json FILE]
+                         [--json FILE] [--quantized]
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ import functools
 import json
 import os
 import platform
+import re
 import statistics
 import subprocess
 import sys
@@ -22,6 +24,7 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -43,6 +46,7 @@ from mamba3_runtime import Runtime
 from mamba3_runtime.backends.ort import OrtBackend
 from mamba3_runtime.backends.ort_cpu import KernelBackend
 from mamba3_runtime.bundle.folder import Bundle
+from mamba3_runtime.bundle.manifest import EXPECTED
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "tiny-lm" / "checkpoint"
 CPP_SAMPLE = Path(__file__).parents[1] / "samples" / "onnxruntime-cpp"
@@ -52,6 +56,21 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 # Each library's idle threads spin for a while after a call, and would take a core from the next contender.
 PAUSE_SECONDS = 0.1
 TURN_SECONDS, LONG_CALL_SECONDS = 0.05, 0.5
+STORAGE: dict[str, dict[str, Any]] = {
+    "f32": {"dtype": "f32"},
+    "bf16": {},
+    "int8": {"quantize": "int8"},
+    "int4": {"quantize": "int4"},
+}
+SERVE = """
+import pathlib, sys
+from mamba3_runtime import Runtime
+runtime = Runtime.load(sys.argv[1], "onnxruntime", int(sys.argv[2]), device="cpu")
+stream = runtime.open()
+for ids in [[i % 250 for i in range(512)], *[[1]] * 32]:
+    runtime.sample({stream: ids})
+print(pathlib.Path("/proc/self/status").read_text())
+"""
 
 
 @dataclass
@@ -201,18 +220,61 @@ def both_runtimes(bundle: Path, max_streams: int) -> Iterator[dict[str, Runtime]
         yield {"ours": ours, "standard": standard}
 
 
+def language_model(name: str) -> Mamba3LM:
+    if name == "sample":
+        return Mamba3LM.from_pretrained(SAMPLE, dtype=None)
+    return sizes.random_model(name, torch.bfloat16, "cpu")
+
+
 def language_rows(name: str, folder: Path, threads: int, max_streams: int, seconds: float) -> Iterator[Row]:
     """The bundle holds bf16 weights, as the official checkpoints do. Every contender computes in float32."""
-    if name == "sample":
-        model = Mamba3LM.from_pretrained(SAMPLE, dtype=None)
-    else:
-        model = sizes.random_model(name, torch.bfloat16, "cpu")
+    model = language_model(name)
     bundle = folder / name if (folder / name).exists() else export(model, folder / name, tokenizer="bytes")
     products = Products(model.float().eval(), threads)
     with both_runtimes(bundle, max_streams) as runtimes:
         for label, shape in CALLS.items():
             if shape[0] <= max_streams:
                 yield measure(f"{name} {label}", model, runtimes, products, shape, seconds)
+
+
+def quantized_rows(name: str, folder: Path, max_streams: int, seconds: float) -> Iterator[dict[str, Any]]:
+    """Each way to store the weights, on our kernels and on the standard graphs, and then their memory."""
+    bundles = {kind: folder / (name if kind == "bf16" else f"{name}-{kind}") for kind in STORAGE}
+    for kind, path in bundles.items():
+        if not path.exists():
+            bundles[kind] = export(language_model(name), path, tokenizer="bytes", **STORAGE[kind])
+    with contextlib.ExitStack() as stack:
+        runtimes, errors = {}, []
+        for kind, path in bundles.items():
+            want, _ = Bundle(path).tensors(EXPECTED)  # the reference's results on these very weights
+            for way, runtime in stack.enter_context(both_runtimes(path, max_streams)).items():
+                runtimes[f"{way}, {kind}"], (*prompt, last) = runtime, want["input_ids"][0].tolist()
+                with runtime.open() as stream:
+                    logits = np.concatenate([stream.feed(prompt), stream.feed([last])])
+                errors.append(checked(f"{name} {kind}", logits[want["positions"][0]], want["logits"][0]))
+        for label, (batch, tokens) in CALLS.items():
+            if batch <= max_streams:
+                with contextlib.ExitStack() as streams:
+                    feeds: dict[str, Work] = {}
+                    for way, runtime in runtimes.items():
+                        call = {streams.enter_context(runtime.open()): [i] * tokens for i in range(batch)}
+                        feeds[way] = functools.partial(runtime.feed, call, last_only=True)
+                    yield {"name": f"{name} {label}", "error": max(errors), "ms": race(feeds, seconds)}
+    for way in ("ours", "standard"):
+        for kind, path in bundles.items():
+            yield {"name": f"{name} memory, {way}, {kind}", "MiB": memory(path, way, max_streams)}
+
+
+def memory(bundle: Path, way: str, max_streams: int) -> dict[str, float]:
+    """What a process of its own holds after a prompt and some steps, and its peak. It needs Linux."""
+    environment = os.environ | {library.SWITCH: str(int(way == "ours"))}
+    status = subprocess.check_output(
+        [sys.executable, "-W", "error::UserWarning", "-c", SERVE, bundle, str(max_streams)],
+        env=environment,
+        text=True,
+    )
+    kib = {key: int(value) for key, value in re.findall(r"(Vm\w+):\s+(\d+)", status)}
+    return {"resident": kib["VmRSS"] / 1024, "peak": kib["VmHWM"] / 1024}
 
 
 @torch.no_grad()
@@ -265,6 +327,30 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def listed(figures: dict[str, float], digits: int) -> str:
+    return "; ".join(f"{name} {figure:.{digits}f}" for name, figure in figures.items())
+
+
+def report_floats(args: argparse.Namespace, folder: Path) -> Iterator[dict[str, Any]]:
+    for name in args.model or ["small", "sample", "siso-187m"]:
+        rows = small_rows if name == "small" else language_rows
+        for row in rows(name, folder, args.threads, args.max_streams, args.seconds):
+            print(
+                f"{row.name:28} error {row.error:.1e}, {row.speedup:.2f} times as fast as eager, "
+                f"{row.over_floor:.2f} times the products"
+            )
+            print("    ms:", listed(row.ms, 3), flush=True)
+            yield asdict(row)
+
+
+def report_quantized(args: argparse.Namespace, folder: Path) -> Iterator[dict[str, Any]]:
+    for name in args.model or ["siso-187m"]:
+        for row in quantized_rows(name, folder, args.max_streams, args.seconds):
+            unit, digits = ("ms", 3) if "ms" in row else ("MiB", 0)
+            print(f"{row['name']:36} {unit}: {listed(row[unit], digits)}", flush=True)
+            yield row
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -277,7 +363,10 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=30, help="to spend on each row")
     parser.add_argument("--bundles", type=Path, help="keep the bundles in this folder, and reuse those in it")
     parser.add_argument("--json", type=Path, help="also write the figures here")
+    parser.add_argument("--quantized", action="store_true", help="compare 8- and 4-bit weights with floats")
     args = parser.parse_args()
+    if args.quantized and "small" in (args.model or ()):
+        parser.error("--quantized takes language models, and small is none")
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     wanted = dict.fromkeys(THREAD_VARIABLES, str(args.threads))
     if not wanted.items() <= os.environ.items():  # the libraries have read them already, so start again
@@ -290,19 +379,9 @@ def main() -> None:
         **{package.__name__: package.__version__ for package in (onnxruntime, torch, np)},
     }
     print(", ".join(f"{key} {value}" for key, value in setting.items()))
-    results = []
     with tempfile.TemporaryDirectory() as scratch:
-        for name in args.model or ["small", "sample", "siso-187m"]:
-            rows = small_rows if name == "small" else language_rows
-            for row in rows(
-                name, args.bundles or Path(scratch), args.threads, args.max_streams, args.seconds
-            ):
-                print(
-                    f"{row.name:28} error {row.error:.1e}, {row.speedup:.2f} times as fast as eager, "
-                    f"{row.over_floor:.2f} times the products"
-                )
-                print("    ms:", "; ".join(f"{way} {ms:.3f}" for way, ms in row.ms.items()), flush=True)
-                results.append(asdict(row))
+        report = report_quantized if args.quantized else report_floats
+        results = list(report(args, args.bundles or Path(scratch)))
     if args.json:
         with atomic_file(args.json) as path:
             path.write_text(json.dumps(setting | {"rows": results}, indent=1))

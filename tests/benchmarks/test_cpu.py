@@ -15,14 +15,18 @@ from tests.support import GOLDEN
 def run(monkeypatch, tmp_path):
     """The command, with a golden case and its ready bundle in place of the sample."""
 
-    def run():
+    def run(*more):
         for name in cpu.THREAD_VARIABLES:
             monkeypatch.setenv(name, "1")
         monkeypatch.setattr(cpu, "SAMPLE", GOLDEN / "siso")
-        monkeypatch.setattr(cpu, "export", lambda *_, **__: golden_bundle("siso"))
+        monkeypatch.setattr(
+            cpu, "export", lambda *_, quantize=None, **__: golden_bundle("siso", "f32", quantize)
+        )
         monkeypatch.setattr(cpu, "PAUSE_SECONDS", 0)
         path = tmp_path / "figures.json"
-        monkeypatch.setattr(sys, "argv", f"cpu --model sample --threads 1 --seconds 1 --json {path}".split())
+        monkeypatch.setattr(
+            sys, "argv", [*f"cpu --model sample --threads 1 --seconds 1 --json {path}".split(), *more]
+        )
         cpu.main()
         return json.loads(path.read_text())
 
@@ -45,3 +49,13 @@ def test_a_wrong_result_is_not_timed(run, monkeypatch, tmp_path):
     with pytest.raises(SystemExit, match="sample decode, 1 x 1 is wrong"):
         run()
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.large
+def test_quantised_bundles_are_checked_timed_and_weighed_beside_the_others(run):
+    rows = run("--quantized")["rows"]
+    ways = {f"{way}, {kind}" for way in ("ours", "standard") for kind in cpu.STORAGE}
+    for row in rows[: len(cpu.CALLS)]:
+        assert row["ms"].keys() == ways and 0 < row["error"] < cpu.BOUND
+    weighed = {row["name"].removeprefix("sample memory, "): row["MiB"] for row in rows[len(cpu.CALLS) :]}
+    assert weighed.keys() == ways and all(10 < x["resident"] <= x["peak"] for x in weighed.values())
