@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.quantizer import quantize_language_model
-from mamba3_model.layers.quantized import quantized_weights
+from mamba3_model.checkpoint.quantizer import dequantize_language_model, quantize_language_model
 from mamba3_plugins.scan.shape import STATE_PARTS
 from mamba3_runtime import Runtime
 from mamba3_runtime.backends.ort_cpu import KernelBackend
@@ -91,6 +90,11 @@ QUANTIZED_TARGETS = [
         _quantized(Target("onnxruntime", "cuda"), mode, [pytest.mark.gpu, pytest.mark.cuda_provider])
         for mode in ("int8", "int4")
     ),
+    _quantized(Target("torch", "cpu"), "int4", pytest.mark.large),
+    *(
+        _quantized(Target("torch", "cuda", dtype), mode, pytest.mark.gpu)
+        for dtype, mode in (("f32", "int4"), ("bf16", "int4"), ("bf16", "int8"), ("f16", "int8"))
+    ),
 ]
 
 
@@ -101,13 +105,7 @@ def tokens(count, seed=0):
 @functools.cache
 def _model(case, quantize):
     model = Mamba3LM.from_pretrained(GOLDEN / case, a_activation=expected(case)[1])
-    return dequantized(quantize_language_model(model, quantize)) if quantize else model
-
-
-def dequantized(model):
-    """A plain float32 model with the values of a quantised one."""
-    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
-    return Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | matrices, torch.float32)
+    return dequantize_language_model(quantize_language_model(model, quantize)) if quantize else model
 
 
 @torch.no_grad()

@@ -39,6 +39,8 @@ class _HeadLoss(torch.autograd.Function):
         count = 1 << (max(MAX_LOGITS[hidden.device.type] // weight.shape[0], 16).bit_length() - 1)
         if head_trained and hidden.is_cuda:  # each chunk of rows costs a pass over the head's gradient
             count = max(count, 2 * weight.shape[1])  # so a chunk may be as large as that gradient
+        if not is_float:  # leave room for a widened piece of the head
+            count //= 2
         for first in range(0, len(hidden), count):
             rows = slice(first, first + count)
             logits = hidden[rows] @ weight.T if is_float else quantized.product(hidden[rows], weight)

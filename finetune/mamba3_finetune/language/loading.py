@@ -14,7 +14,7 @@ from mamba3_files.sources import open_source
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.adapters import merge_adapter
 from mamba3_model.checkpoint.files import read_config
-from mamba3_model.checkpoint.quantizer import quantize_language_model
+from mamba3_model.checkpoint.quantizer import dequantize_language_model, quantize_language_model
 from mamba3_model.checkpoint.tokenizer_files import read_tokenizer_files
 from mamba3_model.layers.quantized import quantization_of, quantized_weights
 from mamba3_plugins.quantized import Packing
@@ -74,8 +74,7 @@ def load_merged(
             merge_adapter(model, adapter)
         return model
     packed = load_language_model(source, None, a_activation)
-    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(packed).items()}
-    model = _rebuilt(packed, dict(packed.named_parameters()) | matrices, torch.float32)
+    model = dequantize_language_model(packed)
     if adapter is not None:
         merge_adapter(model, adapter)
     warnings.warn(

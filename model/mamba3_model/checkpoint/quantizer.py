@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from mamba3_model.checkpoint.weights import EMBEDDING, HEAD
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.mixer import Mamba3
-from mamba3_model.layers.quantized import QuantizedWeight
+from mamba3_model.layers.quantized import QuantizedWeight, quantized_weights
 from mamba3_plugins.quantized import MODES, Packing
 
 _PIECE = 1 << 17  # weights at a time, so that the search for scales stays in the cache
@@ -99,5 +99,13 @@ def quantize_language_model(model: Mamba3LM, mode: str) -> Mamba3LM:
     packings = language_packings(model, mode)
     matrices = {name: quantize(tensors.pop(name), packing) for name, packing in packings.items()}
     result = Mamba3LM.from_weights(model.config, tensors | stored_tensors(matrices), packings=packings)
+    result.tokenizer_files = model.tokenizer_files
+    return result
+
+
+def dequantize_language_model(model: Mamba3LM) -> Mamba3LM:
+    """A plain float32 model with exactly the values of a quantised one."""
+    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
+    result = Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | matrices, torch.float32)
     result.tokenizer_files = model.tokenizer_files
     return result

@@ -54,7 +54,8 @@ def describe(manifest: Manifest, weights: Any) -> Base:
         return widen(x[sample_places(x.size)]).tolist()
 
     forms = {layer.shape.a_activation for layer in manifest.layers if layer.shape}
-    return Base(linears, tied, "+".join(sorted(forms)), sample)
+    mode = manifest.quantization.mode if manifest.quantization else ""
+    return Base(linears, tied, "+".join(sorted(forms)), sample, mode)
 
 
 def _weight_at(place: int, packing: Packing, parts: Mapping[str, np.ndarray]) -> float:

@@ -24,9 +24,8 @@ from mamba3_finetune import (
 from mamba3_finetune.device import DTYPES, autocast
 from mamba3_finetune.run.saving import STATE
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.quantizer import quantize_language_model
+from mamba3_model.checkpoint.quantizer import dequantize_language_model, quantize_language_model
 from mamba3_model.layers import mixer
-from mamba3_model.layers.quantized import quantized_weights
 from mamba3_model.ops import quantized
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_runtime import Runtime
@@ -78,8 +77,7 @@ def test_gradients_are_those_of_the_widened_model_which_is_never_saved(
     monkeypatch.setattr(quantized, "PIECE_WEIGHTS", {"cpu": 1, "cuda": 1})
     monkeypatch.setattr(mixer, "scan", lambda *args: scan_chunked(*args[:4]))
     model = quantize_language_model(small_model().to(DTYPES[precision]), "int4")
-    widened = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
-    exact = Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | widened, torch.float32)
+    exact = dequantize_language_model(model)
     for one in (model, exact):
         torch.manual_seed(1)
         add_lora(one, 3, targets=targets)

@@ -1,14 +1,16 @@
 """Quantised language models on the kernels, against the float32 model on the same weights."""
 
+import copy
+
 import pytest
 import torch
 
 from mamba3_files.adapters import Factors
 from mamba3_model import Mamba3Config, Mamba3LM
-from mamba3_model.checkpoint.quantizer import quantize, quantize_language_model
+from mamba3_model.checkpoint.quantizer import dequantize_language_model, quantize, quantize_language_model
 from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.fused import FusedLM
-from mamba3_model.layers.quantized import QuantizedWeight, quantized_weights
+from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_model.ops import gpu, quantized
 from mamba3_plugins.dense import qualify
 from mamba3_plugins.quantized import Packing
@@ -25,9 +27,7 @@ def models(mode, dtype, width, **changes):
     layer = {"ssm_cfg": {"layer": "Mamba3", "d_state": 8, "headdim": 4}, "a_activation": "heavy_tail"}
     model = Mamba3LM(Mamba3Config.from_dict(sizes | layer | changes), dtype=TORCH_DTYPES[dtype])
     model = quantize_language_model(model, mode).requires_grad_(False)
-    widened = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
-    weights = {name: x.clone() for name, x in model.named_parameters()} | widened
-    return model, Mamba3LM.from_weights(model.config, weights, torch.float32).requires_grad_(False)
+    return model, dequantize_language_model(copy.deepcopy(model)).requires_grad_(False)
 
 
 @pytest.mark.parametrize(

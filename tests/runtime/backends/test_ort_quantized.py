@@ -16,6 +16,7 @@ from torch import nn
 from mamba3_export import export
 from mamba3_files.adapters import sample_places
 from mamba3_finetune import merge_adapter
+from mamba3_model.checkpoint.quantizer import dequantize_language_model
 from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_runtime import BundleError, Runtime, SnapshotError
 from mamba3_runtime.backends import ort
@@ -27,7 +28,7 @@ from mamba3_runtime.bundle.manifest import WEIGHTS, read_manifest, write_manifes
 from tests.modules import zoo
 from tests.plugins.native.cpu.graphs import model, random_blocks
 from tests.runtime import tuned
-from tests.runtime.targets import ORT, ORT_STANDARD, dequantized, reference, tokens
+from tests.runtime.targets import ORT, ORT_STANDARD, reference, tokens
 from tests.support import LOGITS_BOUND, error
 
 OTHER_TYPES = [("bf16", "int8"), ("f16", "int4")]
@@ -41,7 +42,7 @@ def target(request, monkeypatch):
 
 
 def float_model(bundle):
-    return dequantized(load_language_model(bundle, None, None))
+    return dequantize_language_model(load_language_model(bundle, None, None))
 
 
 def n_bits_graph(rows, depth, bits, block):
