@@ -9,22 +9,22 @@ from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_con
 from mamba3_plugins.quantized import Packing
 from mamba3_plugins.scan.shape import ITEM_BYTES
 
-# The most tokens of a "linear" product. Each 8 read the codes again, from the cache. Past this, that moves
-# more bytes than writing the weight out in 16 bits for cuBLAS does.
-LINEAR_TOKENS = 32
-_OWN_RUNS = 4  # of 8 weights, that a thread of dequantize.cu takes
+# The most tokens of a "linear" product. Each 8 move 1 to 1.5 bytes a weight through the cache, and writing
+# the weight out for cuBLAS moves about 5, mostly through the slower memory.
+LINEAR_TOKENS = 48
+_OWN_ROWS = 4  # in which a thread of dequantize.cu takes 8 columns
 
 
 @functools.lru_cache(maxsize=1024)
 def dequantize(dtype: str, packing: Packing, rows: int) -> Plan:
-    """Writes `rows` quantised rows as `dtype`. They may hold up to 2^34 weights."""
-    sizes = {"COLUMNS": packing.columns, "BITS": packing.bits, "BLOCK": packing.block, "OWN": _OWN_RUNS}
+    """Writes `rows` quantised rows as `dtype`. Raises ValueError past 2^30 rows or about 2^35 weights."""
+    sizes = {"COLUMNS": packing.columns, "BITS": packing.bits, "BLOCK": packing.block, "OWN": _OWN_ROWS}
     kernel = Kernel.of("dense/dequantize", dense.THREADS, DTYPE=dtype_constant(dtype), **sizes)
-    if (runs := rows * ceil_div(packing.columns, 8)) > 2**31:
+    if max(rows, threads := ceil_div(rows, _OWN_ROWS) * ceil_div(packing.columns, 8)) > 2**30:
         raise ValueError(
             f"{rows} rows of {packing.columns} weights are too many for one call: split its batch"
         )
-    return Plan((Launch(kernel, ceil_div(runs, _OWN_RUNS * dense.THREADS), {"rows": rows}),))
+    return Plan((Launch(kernel, ceil_div(threads, dense.THREADS), {"rows": rows}),))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -34,10 +34,12 @@ def matvec(
     """`dense.matvec` for a quantised weight. None where the tokens are unaligned, or too many or too long."""
     token_bytes = packing.columns * ITEM_BYTES[dtype]
     own = ceil_div(packing.columns * packing.bits, 32 * 128)  # a lane's pieces of a row
-    tiles = 4 if 64 * own <= dense.LANE_BYTES and kind != "add" else 2  # "add" has few rows, to be spread out
+    # More rows share a block's work on its tokens, but the layers of `spread` have too few rows for that.
+    spread = kind == "add" or (kind == "linear" and tokens <= dense.MATVEC_TOKENS)
+    tiles = 2 if spread or 64 * own > dense.LANE_BYTES else 4
     spans = ceil_div(16 * tiles * own, dense.LANE_BYTES)
     padded = 1 << (tokens - 1).bit_length()
-    if kind == "linear" and tokens > 1:  # one kernel for all, which takes a group of tokens in each block
+    if kind == "linear" and tokens > 1:  # each block takes a group of the tokens
         padded = 8 if dense.matvec_shared_bytes(token_bytes, 8, tiles, arch) else 4
     shared_bytes = dense.matvec_shared_bytes(token_bytes, padded, tiles, arch)
     if token_bytes % 16 or not shared_bytes or tokens > (LINEAR_TOKENS if kind == "linear" else 8):

@@ -83,7 +83,7 @@ def test_gradients_are_those_of_the_widened_model_which_is_never_saved(
         add_lora(one, 3, targets=targets)
         for parameter in (p for p in one.parameters() if p.requires_grad):
             parameter.data.normal_(std=0.1)
-    ids, labels = text_batch(0, 3, 13)[:2]
+    ids, labels = text_batch(0, 3, 17)[:2]
     logits = exact(ids).logits.flatten(0, 1)
     (256 * (want := torch.nn.functional.cross_entropy(logits, labels.flatten()))).backward()
 
@@ -93,8 +93,8 @@ def test_gradients_are_those_of_the_widened_model_which_is_never_saved(
         loss = NextTokenLoss()(model.to(anywhere), Batch(ids.to(anywhere), labels.to(anywhere)))
     (256 * loss).backward()
     assert error(loss, want) < bound and error(gradients(model), gradients(exact)) < bound
-    # Matrices that were saved are the adapter's factors and the 39 tokens' activations.
-    assert saved and all({3, 39} & set(shape) for shape in saved if len(shape) == 2)
+    # Matrices that were saved are the adapter's factors and the 51 tokens' activations.
+    assert saved and all({3, 51} & set(shape) for shape in saved if len(shape) == 2)
 
 
 def test_a_checkpoint_and_its_bundle_give_one_adapter_also_when_resumed(
@@ -188,7 +188,7 @@ def test_graphs_and_checkpointing_change_no_bit(mode, precision):
         add_lora(model, 2, targets=["in_proj", "fc2"])
         trainer, before = lm_trainer(model.cuda(), precision=precision, **options), weights(model)
         for step in range(8):
-            trainer.step(text_batch(step, 2, 12 + 12 * (step % 2)))  # on each side of LINEAR_TOKENS
+            trainer.step(text_batch(step, 2, 12 + 24 * (step % 2)))  # on each side of LINEAR_TOKENS
         assert not torch.equal(before, weights(model))
         return weights(model)
 

@@ -41,7 +41,7 @@ def models(mode, dtype, width, **changes):
 )
 def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode, dtype, width, changes):
     model, exact = models(mode, dtype, width, **changes)
-    ids, place = torch.randint(150, (9, 8)), bench.torch_device
+    ids, place = torch.randint(150, (9, 10)), bench.torch_device
     factors = {
         name: Factors(
             *(0.1 * torch.randn(2, size).numpy() for size in exact.get_submodule(name).weight.shape[::-1])
@@ -65,7 +65,7 @@ def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode,
     for want, adapters in ((base, None), (adapted, bank)):
         for slot in range(9):
             fused.pool.clear(slot)
-        for rows, first, last in ((9, 0, 4), (9, 4, 5), (3, 5, 7), (1, 7, 8)):
+        for rows, first, last in ((9, 0, 6), (9, 6, 7), (3, 7, 9), (1, 9, 10)):
             slots = torch.arange(rows, dtype=torch.int32, device=place)
             positions = torch.arange(last - first, device=place).expand(rows, -1)
             given = ids[:rows, first:last].int().to(place)

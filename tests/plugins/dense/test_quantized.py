@@ -51,7 +51,22 @@ def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
     assert qualify.matvec_fault(bench.device, *call) == ""
 
 
-@pytest.mark.parametrize("dtype, sizes", [("bf16", (37, 4, 32)), ("f32", (200, 8, 64))])
+@pytest.mark.parametrize(
+    "dtype, sizes",
+    [
+        ("bf16", (37, 4, 32)),
+        ("f32", (200, 8, 64)),
+        *(
+            pytest.param(*x, marks=pytest.mark.large)
+            for x in [
+                ("f16", (200, 8, 64)),
+                ("f16", (64, 4, 64)),
+                ("bf16", (77, 8, 128)),
+                ("f32", (37, 4, 64)),
+            ]
+        ),
+    ],
+)
 def test_dequantising(bench, dtype, sizes):
     bench.device.load(*quantized.dequantize(dtype, packing(1, *sizes), 1).kernels)
     assert qualify.dequantize_fault(bench.device, dtype, packing(1, *sizes)) == ""
@@ -74,7 +89,7 @@ class Altered(Twin):
 
 def test_16_bit_products_without_tensor_cores():
     call, device = ("linear", "f16", packing(20, 72, 4, 32, 1), False, 0.0, 9), Altered(75, HAS_MMA=0)
-    assert qualify.matvec_fault(device, *call) == ""
+    assert qualify.matvec_fault(device, *call) == qualify.dequantize_fault(device, *call[1:3]) == ""
 
 
 def test_a_wrong_kernel_is_passed_over_and_its_verdict_is_kept(empty_cache):
