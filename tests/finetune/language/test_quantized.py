@@ -148,6 +148,13 @@ def test_the_adapter_gives_one_result_when_served_scored_and_merged(
         assert error(np.concatenate([first, stream.feed(ids[5:6]), stream.feed(ids[6:])]), want) < 1e-4
 
 
+def test_a_live_quantised_model_shares_snapshots_with_its_bundle(bundle):
+    with Runtime.from_module(quantize_language_model(small_model(), "int4")) as live:
+        (stream := live.open()).feed([1, 2])
+        with Runtime.load(bundle, "torch", 2, device="cpu") as runtime:
+            assert error(runtime.restore(stream.snapshot()).feed([3]), stream.feed([3])) < 1e-6
+
+
 def test_an_adapter_on_another_form_of_its_base(adapter, tmp_path):
     with pytest.warns(UserWarning, match="quantised to int4, and here they are not quantised"):
         merge_adapter(small_model(), adapter)

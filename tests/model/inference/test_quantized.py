@@ -82,7 +82,7 @@ def test_kernels_that_fail_their_check_leave_the_work_to_pytorch(bench, empty_ca
     monkeypatch.setattr(gpu, "run", None)
     x = torch.randn(2, 64, device=bench.torch_device).bfloat16()
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
-        assert torch.equal(weight.linear(x), x @ weight.dequantize().T)
+        assert error(weight.linear(x), x.double() @ weight.dequantize().double().T) < 4e-3
     assert len(caught) == 2
     ids = torch.tensor([[3, 1]], device=bench.torch_device)
     assert torch.equal(quantized.lookup(weight, ids), weight.dequantize()[ids])

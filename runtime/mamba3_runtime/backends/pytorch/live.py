@@ -14,6 +14,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from mamba3_model import Mamba3, Mamba3LM
+from mamba3_model.layers.quantized import quantized_tensors
 from mamba3_model.streaming.analysis import ModuleAnalysis
 from mamba3_runtime.backends.pytorch.watch import Watch
 from mamba3_runtime.bundle.folder import Bundle
@@ -57,8 +58,9 @@ class LiveModule(Bundle):
         Writes through `.data` or by an optimizer's own kernels leave no trace, so every weight is read.
         """
         weights: dict[int, tuple[str, Tensor]] = {}  # a tied weight is stored under its first name
+        packed = set(map(id, quantized_tensors(self.module)))
         for name, x in self.module.state_dict(keep_vars=True).items():
-            if isinstance(x, Tensor) and x.is_floating_point() and x.numel():
+            if isinstance(x, Tensor) and (x.is_floating_point() or id(x) in packed) and x.numel():
                 weights.setdefault(id(x), (name, x.detach()))
         sums = [(name, x.dtype, x.shape, _checksums(x)) for name, x in weights.values()]
         if sums != self._hashed[0]:
