@@ -95,7 +95,12 @@ def export(
             raise ValueError("a tokenizer goes with a Mamba3LM that is exported without example_inputs")
         arguments = model, example_inputs, dtype, whole_sequence, fixed_shapes, time_axis
         try:
-            return _write_bundle(lambda: (AnalyzedModule(analyze(*arguments)), None), path, graphs, quantize)
+            return _write_bundle(
+                lambda: (AnalyzedModule(analyze(*arguments), model.state_dict()), None),
+                path,
+                graphs,
+                quantize,
+            )
         except NotStreamable as error:
             raise ExportError(f"no bundle was written: {error}") from error
     codec = _tokenizer(model, tokenizer)
@@ -182,6 +187,8 @@ def _write_bundle(
     recipes = {name: r for name, r in RECIPES.items() if manifest.layers or r.time is None}
     _log.info("Exporting %d layers as %s, with a_activation %s", len(shapes), manifest.dtype, forms)
     with atomic_folder(target, replaces) as folder:
+        if graphs:
+            graphs.widen(source)
         traced = _quantize(source, quantize, graphs) if quantize else None
         manifest = source.manifest
         write_tensors(folder / WEIGHTS, source.weights)

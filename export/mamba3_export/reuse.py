@@ -1,6 +1,6 @@
 """Taking the graphs of an earlier bundle instead of tracing.
 
-A graph holds no weight, only its place in the weights file, so it serves any weights with the same layout.
+A graph holds no weight, only its place in the weights file, so it serves any weights of the same shapes.
 """
 
 from __future__ import annotations
@@ -11,14 +11,19 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
+import onnx
+import onnx_ir as ir
+import torch
 from torch import Tensor
 
 from mamba3_export import ExportError
 from mamba3_export.onnx.weights import references
-from mamba3_plugins.quantized import Packing
+from mamba3_export.trace.exportable import Exportable
+from mamba3_plugins.quantized import SCALES, Packing
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import WEIGHTS, Manifest
 
+Stored = Mapping[str, ir.ExternalTensor]
 _QUANTIZED_OTHERWISE = "the model differs in how it is quantised"
 _log = logging.getLogger("mamba3_export")
 
@@ -27,13 +32,28 @@ class GraphSource(NamedTuple):
     bundle: str | os.PathLike[str]
     required: bool  # whether graphs that do not fit are an error, or a reason to trace
 
+    def widen(self, source: Exportable) -> None:
+        """Store in float32 the weights that the graphs read in float32, such as a 16-bit module's head."""
+        if (bundle := Bundle(self.bundle)).manifest.dtype != source.manifest.dtype:
+            return
+        reference = source.module.state_dict(keep_vars=True)
+        for stored, tensor in references(bundle.path / WEIGHTS).items():
+            name = stored if stored in source.weights else stored.removesuffix(f".{SCALES}")
+            weight = source.weights.get(name)
+            if tensor.dtype == ir.DataType.FLOAT and weight is not None and weight.itemsize < 4:
+                exact = source.unrounded.get(name, weight).detach().to("cpu", torch.float32, copy=True)
+                source.weights[name] = reference[name].data = exact.contiguous()
+
     def copy(self, names: Collection[str], folder: Path, manifest: Manifest) -> bool:
         """Put the graphs into `folder`, which holds the new weights, and say whether they fit."""
         bundle = Bundle(self.bundle)
-        if (reason := _difference(bundle, names, folder, manifest)) is None:
+        before, after = (references(place / WEIGHTS) for place in (bundle.path, folder))
+        if (reason := _difference(bundle, names, manifest) or _other_weights(before, after)) is None:
             _log.info("Reusing the graphs of %s", bundle.path)
             for name in names:
                 bundle.copy(name, folder)
+                if any((x.dtype, x.offset) != (after[k].dtype, after[k].offset) for k, x in before.items()):
+                    _relink(folder / name, {x.offset: (x, after[key]) for key, x in before.items()})
         elif self.required:
             raise self._misfit(reason)
         else:
@@ -57,7 +77,7 @@ class GraphSource(NamedTuple):
         )
 
 
-def _difference(bundle: Bundle, names: Collection[str], folder: Path, new: Manifest) -> str | None:
+def _difference(bundle: Bundle, names: Collection[str], new: Manifest) -> str | None:
     old = bundle.manifest
     for key in ("kind", "dtype", "inputs", "outputs", "layers", "vocab_size", "whole_calls", "framing"):
         if getattr(old, key) != getattr(new, key):
@@ -66,11 +86,31 @@ def _difference(bundle: Bundle, names: Collection[str], folder: Path, new: Manif
         return _QUANTIZED_OTHERWISE
     if missing := sorted(set(names) - old.files.keys()):
         return f"it has no {missing[0]}"
-    before, after = (_layout(place / WEIGHTS) for place in (bundle.path, folder))
-    if changed := before.keys() ^ after.keys() or {name for name in after if before[name] != after[name]}:
+    return None
+
+
+def _other_weights(before: Stored, after: Stored) -> str | None:
+    """A weight that is no matrix may have become float32, since the graphs read it only through a Cast."""
+
+    def fits(old: ir.ExternalTensor, new: ir.ExternalTensor) -> bool:
+        widened = new.dtype == ir.DataType.FLOAT and len(new.shape) != 2
+        return old.shape == new.shape and (old.dtype == new.dtype or widened)
+
+    if changed := before.keys() ^ after.keys() or {x for x in after if not fits(before[x], after[x])}:
         return f"the weights differ in their names, shapes or dtypes, from {min(changed)} on"
     return None
 
 
-def _layout(path: Path) -> dict[str, object]:
-    return {name: (x.dtype, x.shape.numpy(), x.offset) for name, x in references(path).items()}
+def _relink(path: Path, moved: Mapping[int | None, tuple[ir.ExternalTensor, ir.ExternalTensor]]) -> None:
+    """Point a graph at each weight's new place and type. `moved` has both, by the old offset."""
+    model = onnx.load(path, load_external_data=False)
+    declared = {x.name: x.type.tensor_type for x in model.graph.value_info}
+    for weight in model.graph.initializer:
+        if entries := {entry.key: entry for entry in weight.external_data}:
+            old, new = moved[int(entries["offset"].value)]
+            entries["offset"].value, entries["length"].value = str(new.offset), str(new.length)
+            if new.dtype != old.dtype:
+                weight.data_type = new.dtype
+                if weight.name in declared:
+                    declared[weight.name].elem_type = new.dtype
+    path.write_bytes(model.SerializeToString())

@@ -6,7 +6,9 @@ import torch
 from mamba3_export import ExportError, load_weights, save_weights
 from mamba3_finetune import Schedule, Trainer, evaluate
 from mamba3_runtime import Runtime
-from tests.modules import zoo
+from mamba3_runtime.backends.pytorch.stored import stored_weights
+from mamba3_runtime.bundle.folder import Bundle
+from tests.modules import networks, zoo
 
 
 @pytest.mark.parametrize("name", ["policy", "convolved"])
@@ -29,6 +31,15 @@ def test_a_module_is_trained_from_its_bundle_and_written_back_without_tracing(tm
         zoo.assert_same(got := stream.feed(inputs), zoo.offline(module, inputs))
     with pytest.raises(AssertionError):
         zoo.assert_same(got, before)
+
+
+def test_a_module_of_mixed_widths_is_trained_in_float32_and_written_back(tmp_path):
+    bundle, module = networks.bundle("control"), networks.Control(torch.float32)
+    load_weights(module, bundle)
+    module.head.weight.data *= 1.001
+    stored = stored_weights(Bundle(save_weights(module, bundle, tmp_path)))
+    assert torch.equal(stored["head.weight"], module.head.weight)
+    assert stored["mixer.in_proj.weight"].dtype == torch.bfloat16
 
 
 def test_another_class_or_setting_is_refused_in_both_directions(tmp_path):

@@ -30,6 +30,7 @@ class Exportable(ABC):
     def __init__(self, run: ExplicitState, weights: Tensors, manifest: Manifest) -> None:
         self.run, self.module, self.weights, self.manifest = run, run.module, weights, manifest
         self.weight_names = [*weights]  # as the module has them, which quantising does not change
+        self.unrounded: Tensors = {}  # the caller's own weights, where `weights` may be narrower
         self.other_times: list[int] = []  # further lengths to check, at which a user's code may trace wrongly
         self.origins: dict[str, str] = {}  # the line of code behind each traced node, for error messages
 
@@ -103,8 +104,9 @@ class LanguageModel(Exportable):
 
 
 class AnalyzedModule(Exportable):
-    def __init__(self, analysis: ModuleAnalysis) -> None:
+    def __init__(self, analysis: ModuleAnalysis, unrounded: Tensors | None = None) -> None:
         super().__init__(analysis.run, analysis.weights, module_manifest(analysis))
+        self.unrounded = unrounded or {}
         if clash := analysis.weights.keys() & self.axes().keys():
             raise ValueError(f"{min(clash)!r} names both a weight and an input or output: rename one")
         self._draw, shortest = analysis.draw, analysis.min_frames

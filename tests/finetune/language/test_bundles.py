@@ -4,13 +4,16 @@ import dataclasses
 import json
 import shutil
 
+import onnx
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from mamba3_export import ExportError, export_checkpoint, verify
+from mamba3_export import ExportError, export, export_checkpoint, verify
 from mamba3_finetune import evaluate, finetune, merge
 from mamba3_model import Mamba3LM
 from mamba3_runtime import BundleError, Runtime, load_tokenizer
+from mamba3_runtime.backends.pytorch.stored import stored_weights
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import TokenizerSpec, write_manifest
 from tests.finetune.helpers import saved_files, small_model, write_rows
@@ -62,6 +65,23 @@ def test_a_finetuned_checkpoint_takes_its_bundles_graphs(mamba3, rows, tmp_path,
     assert mamba3("export", tmp_path / "run", "--graphs-from", BUNDLE, "-o", tmp_path / "new")[0] == 0
     assert loss(tmp_path / "new", rows) == pytest.approx(result.held_out[4]) != result.held_out[0]
     assert "failed" not in {verdict.status for verdict in verify(tmp_path / "new")}
+
+
+def test_a_16_bit_bundles_graphs_take_small_parameters_of_either_width(rows, tmp_path):
+    """Finetuning leaves dt_bias and its like in float32, where a 16-bit checkpoint has them in 16 bits."""
+    bundle = export(small_model(n_layer=1).bfloat16(), tmp_path / "bundle")
+    name = "backbone.layers.0.mixer.dt_bias"
+    finetune(bundle, rows, tmp_path / "run", **QUICK | {"lr": 1e-4})
+    wide = export_checkpoint(tmp_path / "run", tmp_path / "wide", graphs_from=bundle)
+    back = export_checkpoint(bundle, tmp_path / "back", graphs_from=wide)
+    old, trained = stored_weights(Bundle(bundle))[name], load_file(tmp_path / "run/model.safetensors")[name]
+    assert old.dtype == torch.bfloat16 and not torch.equal(trained, trained.bfloat16().float())
+    for folder, want in ((wide, trained), (back, old.float())):
+        assert torch.equal(stored_weights(Bundle(folder))[name], want)
+        assert "failed" not in {verdict.status for verdict in verify(folder)}
+        for graph in folder.glob("*.onnx"):
+            (found,) = (x for x in onnx.load(graph).graph.initializer if x.name == name)
+            assert (onnx.numpy_helper.to_array(found) == want.numpy()).all()
 
 
 def test_graphs_that_do_not_fit_are_refused_or_traced_again(base, tmp_path, monkeypatch):
