@@ -18,8 +18,12 @@ from torch import Tensor
 
 from benchmarks.sizes import SIZES, random_model
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.quantizer import language_packings, quantize, quantize_language_model
-from mamba3_model.layers.quantized import quantized_weights
+from mamba3_model.checkpoint.quantizer import (
+    dequantize_language_model,
+    language_packings,
+    quantize,
+    quantize_language_model,
+)
 from mamba3_plugins.quantized import CODES, MODES, Packing
 from samples.finetune.main import BASE, reference_text
 
@@ -43,11 +47,6 @@ def relative_size(model: Mamba3LM, mode: str) -> float:
     )
     rest = sum(x.nbytes for name, x in plain.items() if name not in packings)
     return (packed + rest) / sum(x.nbytes for x in plain.values())
-
-
-def in_float32(model: Mamba3LM) -> Mamba3LM:
-    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
-    return Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | matrices, torch.float32)
 
 
 def with_group(model: Mamba3LM, parts: tuple[str, ...], bits: int) -> tuple[Mamba3LM, float]:
@@ -104,11 +103,13 @@ def main() -> None:
     for name, model in {"sample": sample, **{x: random_model(x, device="meta") for x in SIZES}}.items():
         report(model=name, **{f"size_{mode}": round(relative_size(model, mode), 3) for mode in MODES})
 
-    stream, exact = text[: args.stream + 1], in_float32(sample)
+    stream, exact = text[: args.stream + 1], dequantize_language_model(sample)
     original, usual = list(predict(exact, stream, args.length, True)), loss(exact, text, args.length)
     report(weights="bf16", loss=round(usual, 4))
     for mode in MODES:
-        found = loss(model := in_float32(quantize_language_model(sample, mode)), text, args.length)
+        found = loss(
+            model := dequantize_language_model(quantize_language_model(sample, mode)), text, args.length
+        )
         moved = divergences(model, original, stream, args.length)
         report(weights=mode, loss=round(found, 4), over_bf16=round(found / usual, 4), **moved)
     for (group, parts), bits in itertools.product(GROUPS.items(), (4, 8)):

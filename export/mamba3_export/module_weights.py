@@ -15,6 +15,7 @@ from mamba3_export.checks.measures import OUTPUT_BOUND, error
 from mamba3_export.exporter import StrPath, export
 from mamba3_export.trace.exportable import AnalyzedModule, LanguageModel
 from mamba3_model import Mamba3LM
+from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_model.streaming.analysis import plain_torch
 from mamba3_model.streaming.equivalence import analyze
 from mamba3_runtime.backends.pytorch.stored import stored_weights
@@ -26,9 +27,12 @@ def load_weights(module: nn.Module, bundle: StrPath) -> None:
     """Copy a bundle's weights into `module`, a new instance of the class that was exported, on any device.
 
     Raises ValueError, and changes nothing, if a weight does not fit or the module then gives other outputs
-    than the bundle recorded. Raises BundleError if the bundle is damaged.
+    than the bundle recorded. Raises BundleError if the bundle is damaged. Quantised weights are widened.
     """
     weights = stored_weights(opened := Bundle(bundle))
+    for name, packing in opened.manifest.packings.items():
+        parts = {part: weights.pop(f"{name}.{part}") for part in packing.shapes}
+        weights[name] = QuantizedWeight(packing, **parts).dequantize(dtype=torch.float32)
     with plain_torch():
         _assign(trial := copy.deepcopy(module).cpu().float(), weights, opened.path)
         _check_outputs(trial, opened)
@@ -38,8 +42,8 @@ def load_weights(module: nn.Module, bundle: StrPath) -> None:
 def save_weights(module: nn.Module, bundle: StrPath, output: StrPath | None = None) -> Path:
     """Write `bundle` again with the weights of `module`, at `output` or else in place, and return the path.
 
-    The graphs are reused without tracing, and checked against the module. Raises as `export` does, and
-    ExportError if more than the values of weights has changed.
+    The graphs are reused without tracing, and checked against the module. A quantised bundle stays so.
+    Raises as `export` does, and ExportError if more than the values of weights has changed.
     """
     opened = Bundle(bundle)
     if opened.manifest.kind == LANGUAGE_MODEL:

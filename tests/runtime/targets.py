@@ -33,7 +33,7 @@ class Target(NamedTuple):
 
     def bundle(self, case=CASE):
         if self.place:
-            return standin.built_bundle(case, self.dtype, self.place, self.library)
+            return standin.built_bundle(case, self.dtype, self.place, self.library, self.quantize)
         return golden_bundle(case, self.dtype, self.quantize)
 
     def load(self, case=CASE, max_streams=8, **options):
@@ -78,12 +78,20 @@ TARGETS = [
 
 
 def _quantized(target, quantize, marks=()):
-    name = "-".join([*target[:3], *["standard"] * target.standard, quantize])
+    name = "-".join(
+        [*target[:3], *["standard"] * target.standard, *(target[3:5] if target.place else ()), quantize]
+    )
     return pytest.param(target._replace(quantize=quantize), id=name, marks=marks)
 
 
 # An int4 model has an 8-bit head, so it takes both kinds of product.
 QUANTIZED_TARGETS = [
+    _quantized(Target("tensorrt", "cuda", "f32", "twin"), "int4", pytest.mark.large),
+    *(
+        _quantized(Target("tensorrt", "cuda", dtype, "real", library), mode, mark)
+        for dtype, mode in (("bf16", "int8"), ("f32", "int4"))
+        for library, mark in (("tensorrt", pytest.mark.tensorrt), ("tensorrt_rtx", pytest.mark.rtx))
+    ),
     *(_quantized(target, "int4") for target in (ORT, ORT_STANDARD)),
     *(_quantized(target, "int8", pytest.mark.large) for target in (ORT, ORT_STANDARD)),
     *(

@@ -58,9 +58,11 @@ def through_host(node, inputs, device):
     def array(x):
         if not torch.is_tensor(x):
             return x
+        x = x.float() if x.dtype == torch.bfloat16 else x
         return (torch.zeros(x.shape, dtype=x.dtype) if x.is_meta else x.cpu()).numpy()
 
-    return tuple(torch.tensor(y, device=device) for y in on_host(node, [*map(array, inputs)]))
+    results = tuple(torch.tensor(y, device=device) for y in on_host(node, [*map(array, inputs)]))
+    return tuple(y.to(inputs[0].dtype) for y in results) if node.op_type == "Pad" else results
 
 
 def _slice(x, starts, ends, axes, steps=(1,) * 8):

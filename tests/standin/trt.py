@@ -58,11 +58,18 @@ def _for_a_cpu(serialised):
     model, nodes, make = onnx.load_from_string(serialised), [], onnx.helper.make_node
     narrow = {x.name for x in model.graph.initializer if x.data_type == onnx.TensorProto.BFLOAT16}
     for node in model.graph.node:
-        if node.op_type == "Gemm" and node.input[1] in narrow:
-            (result,), wide = node.output, [f"{node.output[0]}/{index}" for index in range(3)]
-            nodes += [make("Cast", [node.input[i]], [wide[i]], to=onnx.TensorProto.FLOAT) for i in range(2)]
-            node.input[:], node.output[:] = wide[:2], wide[2:]
-            nodes += [node, make("Cast", wide[2:], [result], to=onnx.TensorProto.BFLOAT16)]
+        operands = {"Gemm": (0, 1), "DequantizeLinear": (1,), "Pad": (0,)}.get(node.op_type)
+        if node.op_type == "Cast" and walk.attributes(node)["to"] == onnx.TensorProto.BFLOAT16:
+            narrow.add(node.output[0])
+        if operands and node.input[operands[-1]] in narrow:
+            narrow.add(result := node.output[0])
+            for index in operands:
+                nodes.append(
+                    make("Cast", [node.input[index]], [f"{result}/{index}"], to=onnx.TensorProto.FLOAT)
+                )
+                node.input[index] = f"{result}/{index}"
+            node.output[0] = f"{result}/wide"
+            nodes += [node, make("Cast", node.output, [result], to=onnx.TensorProto.BFLOAT16)]
         else:
             nodes.append(node)
     model.graph.ClearField("node")

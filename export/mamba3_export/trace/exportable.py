@@ -9,9 +9,9 @@ from abc import ABC, abstractmethod
 import torch
 
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.quantizer import stored_tensors
+from mamba3_model.checkpoint.quantizer import float_weights, stored_tensors
 from mamba3_model.layers.checks import forward_is_altered
-from mamba3_model.layers.quantized import quantized_weights
+from mamba3_model.layers.quantized import quantization_of, quantized_weights
 from mamba3_model.streaming.analysis import DTYPES, ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.explicit_state import ExplicitState
@@ -70,17 +70,13 @@ class LanguageModel(Exportable):
         tensors = {name: x.cpu() for name, x in model.state_dict().items()}
         packings = {name: x.packing for name, x in quantized_weights(model).items()}
         stored = Mamba3LM.from_weights(config, tensors, DTYPES[dtype], packings)
-        weights = {name: parameter.detach() for name, parameter in stored.named_parameters()}
-        packed = quantized_weights(stored)
-        weights |= {name: x.dequantize(dtype=torch.float32) for name, x in packed.items()}
+        weights, packed = float_weights(stored), quantized_weights(stored)
         uses = [Use(layer.name, index) for index, layer in enumerate(manifest.layers)]
         copy = Mamba3LM.from_weights(config, weights, torch.float32).eval()
         super().__init__(ExplicitState(copy, uses, "input_ids", self._forward), weights, manifest)
         if packed:  # a quantised bundle's model keeps its codes
-            mode = f"int{min(x.bits for x in packings.values())}"
-            self.weights = {name: x for name, x in weights.items() if name not in packed} | stored_tensors(
-                packed
-            )
+            plain = {name: x for name, x in weights.items() if name not in packed}
+            self.weights, mode = plain | stored_tensors(packed), quantization_of(model)
             self.manifest = dataclasses.replace(manifest, quantization=Quantization(mode, packings))
         self._generator = torch.Generator().manual_seed(0)
 

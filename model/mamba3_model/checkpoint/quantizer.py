@@ -30,7 +30,7 @@ def choose_packings(
     """How to store the matrices `names`. docs/quantization.md has the measurements behind these choices.
 
     `tables`, an embedding or a head, keep 8 bits. The rows of `in_proj` for dt, A, trap and the angles stay
-    as they are, since their errors add up over time.
+    as they are: they are few, and a weight among the first three costs several times what others do.
     """
     tensors, packings = module.state_dict(keep_vars=True), {}
     mixers = (part for part in module.modules() if isinstance(part, Mamba3))
@@ -103,9 +103,14 @@ def quantize_language_model(model: Mamba3LM, mode: str) -> Mamba3LM:
     return result
 
 
+def float_weights(model: nn.Module) -> dict[str, Tensor]:
+    """A model's parameters, and its quantised matrices widened to float32, which holds them exactly."""
+    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
+    return {name: x.detach() for name, x in model.named_parameters()} | matrices
+
+
 def dequantize_language_model(model: Mamba3LM) -> Mamba3LM:
     """A plain float32 model with exactly the values of a quantised one."""
-    matrices = {name: x.dequantize(dtype=torch.float32) for name, x in quantized_weights(model).items()}
-    result = Mamba3LM.from_weights(model.config, dict(model.named_parameters()) | matrices, torch.float32)
+    result = Mamba3LM.from_weights(model.config, float_weights(model), torch.float32)
     result.tokenizer_files = model.tokenizer_files
     return result

@@ -20,7 +20,7 @@ from mamba3_runtime import Runtime
 from mamba3_runtime.bundle.folder import Bundle
 from mamba3_runtime.bundle.manifest import EXPECTED
 from tests import bundles
-from tests.modules import causal, networks, zoo
+from tests.modules import causal, networks, quantized, zoo
 from tests.support import ROOT, error
 
 RELEASED, STRIDED = (ROOT / "tests/data/format-v1" / name for name in ("bundle", "strided-bundle"))
@@ -39,6 +39,11 @@ CASES = pytest.mark.parametrize(
     [
         *(case("released", lambda: RELEASED, *size) for size in ((None, None), (2, 1), (1, 75), (None, 25))),
         case("banded", lambda: zoo.bundle("banded")),
+        case("int4", lambda: bundles.golden_bundle("siso", "f32", "int4"), 1, 1),
+        case("int4", lambda: bundles.golden_bundle("siso", "f32", "int4"), large=True),
+        case("int8", lambda: bundles.golden_bundle("mimo", "bf16", "int8"), large=True),
+        case("int4-f16", lambda: bundles.golden_bundle("siso", "f16", "int4"), 2, 25, large=True),
+        case("int4-module", quantized.bundle, large=True),
         case("policy", lambda: zoo.bundle("policy"), 2, 15),
         case("vision", lambda: networks.bundle("vision"), 1),
         case("control", lambda: networks.bundle("control"), 2, 1),
@@ -121,7 +126,11 @@ def openvino(monkeypatch):
 
 
 def in_openvino(openvino, path, calls):
-    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    options = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        "INFERENCE_NUM_THREADS": 1,
+    }
     model = openvino.Core().compile_model(path, "CPU", options)
 
     def infer(feeds):

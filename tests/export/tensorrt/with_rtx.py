@@ -5,8 +5,11 @@ Usage: with_rtx.py CHECK FOLDER BUNDLE...
 
 import contextlib
 import hashlib
+import json
+import re
 import sys
 from pathlib import Path
+from unittest import mock
 
 sys.modules["torch"] = None
 
@@ -18,7 +21,7 @@ from mamba3_export.tensorrt.plan import BuildError, make_plan  # noqa: E402
 from mamba3_export.tensorrt.quantized import repack  # noqa: E402
 from mamba3_export.tensorrt.rtx import multiply_in_bf16  # noqa: E402
 from mamba3_export.tensorrt.state_io import expose_state  # noqa: E402
-from mamba3_plugins.tensorrt import fields, plugin  # noqa: E402
+from mamba3_plugins.tensorrt import fields, library, plugin  # noqa: E402
 from mamba3_runtime.bundle.engines import Limits  # noqa: E402
 from mamba3_runtime.bundle.folder import Bundle  # noqa: E402
 from mamba3_runtime.bundle.manifest import GRAPH, PLUGIN_GRAPH, WEIGHTS  # noqa: E402
@@ -30,6 +33,18 @@ class Listener(plugin.creator_class(trt)):
     def create_plugin(self, name, field_collection, phase):
         layer = fields.Layer.decode(plugin.read_fields(field_collection)[fields.FIELD])
         seen.append((layer, phase))  # and no plugin, which RTX can't take
+
+
+class Log(trt.ILogger):
+    def __init__(self):
+        trt.ILogger.__init__(self)
+        self.bytes = {"Weights": [], "Activation": []}
+
+    def log(self, severity, message):
+        if found := re.search(r"Total (Weights|Activation) Memory: (\d+)", message):
+            self.bytes[found[1]].append(int(found[2]))
+        elif severity == trt.ILogger.ERROR:
+            print(message, file=sys.stderr)
 
 
 def without_plugins(bundle, folder, keep=None, state_io=False):
@@ -93,15 +108,17 @@ def narrow(bundle, folder):
 
 
 def packed(bundle, folder):
-    """Prints the sizes of the weights, and of the engines from both graphs."""
-    build(bundle, without_plugins(bundle, folder), folder)
-    sizes = [bundle.manifest.files[WEIGHTS].size, (folder / "plan").stat().st_size]
-    graph, _ = bundle.copy(GRAPH, folder), bundle.copy(WEIGHTS, folder)
-    if bundle.manifest.quantization:
+    """Prints the bytes of the weights file, and those that the builder reports for each graph's engine."""
+    log = Log()
+    with mock.patch.object(library, "logger", return_value=log):
+        make_plan(
+            trt, without_plugins(bundle, folder), profiles(bundle.manifest, PLUGIN_GRAPH, Limits(1, 1, 2))[:1]
+        )
+        graph, _ = bundle.copy(GRAPH, folder), bundle.copy(WEIGHTS, folder)
         repack(graph, bundle.manifest, True)
-    multiply_in_bf16(graph)
-    build(bundle, graph, folder)
-    print("sizes", *sizes, (folder / "plan").stat().st_size)
+        multiply_in_bf16(graph)
+        make_plan(trt, graph, profiles(bundle.manifest, GRAPH, Limits(1, 1, 2))[:1])
+    print(json.dumps({"file": bundle.manifest.files[WEIGHTS].size} | log.bytes))
 
 
 def cut(bundle, folder):
