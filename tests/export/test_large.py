@@ -25,18 +25,20 @@ def write_checkpoint(folder):
 
 @pytest.mark.large
 @pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak resident size")
-def test_the_largest_size_exports_within_20_gib(tmp_path):
+@pytest.mark.parametrize(("quantize", "size"), [(None, 2.99e9), ("int4", 0.938e9)])
+def test_the_largest_size_exports_within_20_gib(quantize, size, tmp_path):
     checkpoint, bundle = tmp_path / "checkpoint", tmp_path / "bundle"
     try:
         write_checkpoint(checkpoint)
         arguments = ["export", checkpoint, "-o", bundle, "--tokenizer", "bytes"]
+        arguments += ["--quantize", quantize] if quantize else []
         with subprocess.Popen([sys.executable, "-m", "mamba3_cli", *arguments]) as process:
             _, status, usage = os.wait4(process.pid, 0)
         print(f"peak {usage.ru_maxrss / 2**20:.1f} GiB, {usage.ru_utime + usage.ru_stime:.0f} s of CPU")
         assert status == 0
         assert usage.ru_maxrss < 20 << 20
         sizes = {name: file.size for name, file in Bundle(bundle).manifest.files.items()}
-        assert 2.98e9 < sizes.pop("weights.safetensors") < 3e9
+        assert sizes.pop("weights.safetensors") == pytest.approx(size, rel=0.003)
         assert sum(sizes.values()) < 10e6
     finally:
         shutil.rmtree(tmp_path)
