@@ -7,7 +7,7 @@ from tests.runtime.targets import TEXT_BUNDLE
 from tests.support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/runtime.md", "docs/sampling.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/runtime.md", "docs/sampling.md", "docs/prefix-cache.md"])
 def test_the_runtime_examples_run(page, tmp_path, monkeypatch, capsys):
     shutil.copytree(TEXT_BUNDLE, tmp_path / "bundles" / "tiny-lm")
     monkeypatch.chdir(tmp_path)

@@ -8,6 +8,7 @@ has a claim, so nothing waits for work that is itself waiting. No decoding step 
 from __future__ import annotations
 
 import hashlib
+from array import array
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
@@ -113,6 +114,7 @@ class PrefixCache:
             shared, end = self._tree.match(key, ids), self._tree.hold(key, ids)
             lengths = self._lengths_to_keep(job, end, shared)
             wanted = [end, *(self._tree.hold(key, ids[:length]) for length in lengths)]
+        job.reply = array("I")
         self._plans[job] = _Plan(job, key, wanted)
         self._claims_are_stale = True
 
@@ -183,7 +185,7 @@ class PrefixCache:
             return
         job = plan.job
         if len(job.reply) >= MIN_GAIN and job.echoed_top is None and self._key(job) == plan.key:
-            node = self._tree.hold(plan.key, np.append(job.prompt, job.reply[:-1]).astype(ID_TYPE))
+            node = self._tree.hold(plan.key, np.append(job.prompt, job.reply)[:-1].astype(ID_TYPE))
             self.checkpoints.adopt(node, take_stream())
             self._tree.release(node)
 

@@ -58,7 +58,7 @@ class Checkpoints:
             return False
         try:
             if self.free_slot():
-                self._insert(node, Checkpoint(stream.fork(), scores, nbytes))
+                self._insert(node, Checkpoint(stream.fork_aside(), scores, nbytes))
             elif self._may_copy(node, wanted):
                 self._insert(node, Checkpoint(stream.copy_to_host(), scores, nbytes))
         except Exception as error:
@@ -70,6 +70,7 @@ class Checkpoints:
         if node in self.all:
             self.touch(node)
         elif nbytes := self._reserve(node, None):
+            stream.set_aside()
             return self._insert(node, Checkpoint(stream, None, nbytes))
         stream.close()
 
@@ -136,7 +137,6 @@ class Checkpoints:
 
     def _insert(self, node: Node, checkpoint: Checkpoint) -> None:
         if isinstance(stream := checkpoint.state, Stream):
-            stream.set_aside()
             self.in_slots[node] = stream
         self.all[node] = checkpoint
         self.nbytes += checkpoint.nbytes
@@ -150,8 +150,8 @@ class Checkpoints:
             return False
         try:
             return wanted or self._runtime.prepare_swap(None, True)
-        except StreamError:  # the runtime is closed
-            return False
+        except StreamError:  # the runtime is closed, so the copy will fail and the state be dropped
+            return True
 
     def _move_to_host(self, node: Node) -> None:
         try:

@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Iterable
 
-from mamba3_runtime.scheduling.jobs import Group, Job
+from mamba3_runtime.scheduling.jobs import Group, Job, StoppedError
 
 
 class Drain:
@@ -22,6 +22,16 @@ class Drain:
         self.held: list[Job] = []
         self._jobs: list[Job] = []
         self._groups: list[Group] = []
+
+    def wait(self, seconds: float) -> None:
+        """In the changing thread, until no request is under way."""
+        if not self.reached.wait(seconds):
+            raise TimeoutError(
+                f"the requests in flight did not end within {seconds:g} seconds, so nothing was changed: "
+                "try again later"
+            )
+        if self.finished.is_set():
+            raise StoppedError("the scheduler has stopped, so nothing was changed")
 
     def begin(self, jobs: Iterable[Job], groups: Iterable[Group]) -> None:
         self._jobs, self._groups = list(jobs), list(groups)

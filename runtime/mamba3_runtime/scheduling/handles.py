@@ -128,11 +128,10 @@ class Generation:
             raise stop
         if not (unread := self._job.unread):
             raise self._job.error or stop
-        if not isinstance(first := unread[0], PackedTokens):
-            unread.popleft()
+        first: Any = unread.popleft()
+        if type(first) is not PackedTokens:
             return first
         if first.left > 1:
+            unread.appendleft(first)
             self._job.unpacked += 1
-        else:
-            unread.popleft()
         return first.pop()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, MutableSequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -186,7 +186,8 @@ class GenerationJob(Job):
         )
         self.sampler, self.tokens_left, self._stop_ids, self._scorer = sampler, max_tokens, stop_ids, scorer
         self.unread: deque[Token | PackedTokens] = deque([Token(int(prompt[0]))] if echo else [])
-        self.prompt, self.reply = prompt, list[int]()
+        self.prompt = prompt
+        self.reply: MutableSequence[int] = deque(maxlen=0)  # the cache replaces it, if it needs the ids
         self.echoed_top = min(scorer.top, scorer.vocab_size) if scorer and echo else None
         self._scored: list[np.ndarray] | None = None  # the prompt's packed scores, while the cache needs them
         self._logits: np.ndarray | None = None  # after the last token that was fed, likewise
@@ -224,7 +225,7 @@ class GenerationJob(Job):
             self.packed += len(rows) - 1
 
     def advance(self, result: Any) -> bool:
-        if self.mode == "all":
+        if self._scorer and self.mode == "all":
             self._echo(result, self.prompt[1:][self.span])
         self.remaining -= self.size
         if self.remaining or not self.tokens_left:
@@ -233,17 +234,19 @@ class GenerationJob(Job):
             token = Token(result)
         else:
             token, self.mode = self._scorer.choose(result[-1], self.sampler), "last"
+            self._scored = self._logits = None
         self.tokens_left -= 1
         if self.sampler.adjustment and self.sampler.finished:
             token, self.tokens_left = FinalToken(*token), 0
-        self.complete = not self.tokens_left or token.id in self._stop_ids
-        if self.until and self.until(token.id):
-            self.complete = True
+        id = token.id
+        self.complete = done = not self.tokens_left or id in self._stop_ids
+        if self.until and self.until(id):
+            self.complete = done = True
         self.unread.append(token)
-        self.reply.append(token.id)
-        self.inputs = [token.id]
+        self.reply.append(id)
+        self.inputs = [id]
         self.remaining = self.length = 1
-        return self.complete
+        return done
 
     def end(self, error: BaseException | None) -> None:
         self.error, self.ended, self._scored, self._logits = error, True, None, None

@@ -30,43 +30,29 @@ from mamba3_runtime.scheduling.jobs import (
     StoppedError,
 )
 from mamba3_runtime.scheduling.policy import FairQueue
+from mamba3_runtime.scheduling.prefill import Prefill
 from mamba3_runtime.scheduling.quota import Quota
 from mamba3_runtime.scheduling.readers import Readers
 from mamba3_runtime.scheduling.slots import Slots
 from mamba3_runtime.streams.runtime import Runtime
-from mamba3_runtime.streams.tensors import size_in_bytes
 from mamba3_runtime.updating.changes import gates
 
 MAX_UNREAD = 256  # tokens; a generation whose reader is this far behind pauses, and may lose its slot
 DRAIN_SECONDS = 60.0  # that a change of weights waits for the requests in flight
-_BLOCK_RESULT_BYTES = 32 << 20
 _SWAP_SECONDS = 0.005  # a round stops filling slots after this long, since running jobs are waiting
 _SLOT_POLL_SECONDS, _COPY_POLL_SECONDS = 0.01, 0.0005  # with nothing to run, while a job waits for these
 _TURN_SPACING = 20  # in swap-out times, so that taking turns (out and in) costs about a tenth of the time
-_QUIET_SECONDS, _QUIET_BLOCKS = 1.0, 8  # with no decoding for this long, blocks are this many times larger
-_CPU_SHORT_BLOCKS, _GPU_SHORT_BLOCKS = (
-    1,
-    8,
-)  # suspending finishes an input of so many, and undoes a longer one
 _FAILURES, _FAILING_SECONDS = 3, 60.0  # so many in a row, the last so recent, mean a broken back end
 _log = logging.getLogger("mamba3_runtime")
 
 
 class Worker:
     def __init__(self, runtime: Runtime, quota: Quota, block_tokens: int, cache_bytes: int) -> None:
-        self._runtime, self.quota, self._block_tokens = runtime, quota, block_tokens
-        manifest = runtime.manifest
-        self._block_tokens *= manifest.framing.hop if manifest.framing else 1
-        self._can_cut = not manifest.whole_calls
-        short_blocks = _CPU_SHORT_BLOCKS if runtime.device == "cpu" else _GPU_SHORT_BLOCKS
-        self._short_tokens = short_blocks * self._block_tokens if self._can_cut else math.inf
-        # What a token takes of a block's budget if its outputs are wanted.
-        self._output_cost = math.ceil(block_tokens * size_in_bytes(manifest.outputs, 1) / _BLOCK_RESULT_BYTES)
+        self._runtime, self.quota, self._prefill = runtime, quota, Prefill(runtime, block_tokens)
         self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()  # reentrant, so __del__ may use it
         self._states: set[SessionState] = set()
         self._queue = FairQueue()
         self._readers = Readers()
-        self._last_step = -math.inf
         self._failures, self._last_failure = 0, -math.inf
         self._stopping = False
         self._drain: Drain | None = None
@@ -100,13 +86,7 @@ class Worker:
         with self.quota.reserve():
             self.post(self._begin_drain, drain)
         try:
-            if not drain.reached.wait(DRAIN_SECONDS):
-                raise TimeoutError(
-                    f"the requests in flight did not end within {DRAIN_SECONDS:g} seconds, so nothing was "
-                    "changed: try again later"
-                )
-            if drain.finished.is_set():
-                raise StoppedError("the scheduler has stopped, so nothing was changed")
+            drain.wait(DRAIN_SECONDS)
             yield
             drain.resets = resets
         finally:
@@ -206,7 +186,11 @@ class Worker:
             self._finish(state, error)
 
     def _enqueue(self, job: Job) -> None:
-        if self._drain and job.group not in self._groups and self._drain.holds(job, self._block_tokens):
+        if (
+            self._drain
+            and job.group not in self._groups
+            and self._drain.holds(job, self._prefill.block_tokens)
+        ):
             return
         if job.group.open:
             self._groups.add(job.group)
@@ -287,7 +271,7 @@ class Worker:
         state = job.state
         if state.stream is None and not self.slots.exhausted:
             self._readers.wake()  # before a copy that may be slow
-        if job.length > self._short_tokens and state.persistent and type(job) is CallJob and not job.started:
+        if not job.started and self._prefill.needs_backup(job):
             job.backup = self.slots.back_up(state)
         reads_parked = job.mode == "snapshot" and state.parked is not None
         if not (reads_parked or self.slots.acquire(state, job.resets and not job.started)):
@@ -318,24 +302,13 @@ class Worker:
         prefilling = len(steps) < len(self._queue.running)
         if steps:
             self._run(steps)
-            self._last_step = time.monotonic()
+            self._prefill.last_step = time.monotonic()
         if prefilling:
             self._readers.wake()
-            self._run(block := self._fill_block())
+            self.cache.update_claims()
+            self._run(block := self._prefill.next_block(self._queue.prefill_order(self.cache.is_awaited)))
             for job in block:
                 self.cache.fed(job)
-
-    def _fill_block(self) -> list[Job]:
-        quiet = time.monotonic() - self._last_step > _QUIET_SECONDS
-        budget, chosen = self._block_tokens * (_QUIET_BLOCKS if quiet else 1), []
-        self.cache.update_claims()
-        for job in self._queue.prefill_order(self.cache.is_awaited):
-            cost = self._output_cost if job.mode == "all" else 1
-            job.size = min(job.before_cut, math.ceil(budget / cost)) if self._can_cut else job.remaining
-            chosen.append(job)
-            if (budget := budget - job.size * cost) <= 0:
-                break
-        return chosen
 
     def _run(self, jobs: list[Job]) -> None:
         by_mode = defaultdict(list)
@@ -358,6 +331,7 @@ class Worker:
         self._failures = 0
         self._readers.wake()
         self.batches += 1
+        due = self._readers.due
         for job in jobs:
             state = job.state
             if (result := results.get(state.stream)) is None:
@@ -377,7 +351,7 @@ class Worker:
                 continue
             job.size, job.started = 1, True
             if type(job) is GenerationJob:
-                self._readers.due.append(job)
+                due.append(job)
                 # With a call queued behind it, the reader may be waiting for that call instead of reading.
                 if (
                     len(job.unread) >= MAX_UNREAD

@@ -68,12 +68,8 @@ class Stream:
 
     def fork(self) -> Stream:
         """A new, independent stream with this one's state. Raises PoolFullError if there is no free slot."""
-        runtime = self._runtime
-        with runtime._lock:
-            runtime._check_stream(self)
-            return runtime._occupy(
-                lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter, self._held
-            )
+        with self._runtime._lock:
+            return self._fork()
 
     def snapshot(self) -> bytes:
         """The state as bytes, for `Runtime.restore`. Raises StreamError if the stream is closed or failed."""
@@ -95,7 +91,7 @@ class Stream:
             self._release()
         return parked
 
-    # The prefix cache keeps states through the next three. It keys them by adapter, so they hold on to none.
+    # The prefix cache keeps states through the next four. It keys them by adapter, so they hold on to none.
 
     def copy_to_host(self) -> Parked:
         """The state as `park` gives it, while the stream goes on."""
@@ -105,8 +101,13 @@ class Stream:
     def set_aside(self) -> None:
         """Leave the stream open only until a reload, or until another stream needs its slot."""
         with self._runtime._lock:
-            self._adapter = None
-            self._runtime._set_aside[self] = None
+            self._set_aside()
+
+    def fork_aside(self) -> Stream:
+        """`fork` and `set_aside` at once, so that the fork never keeps another thread from a slot."""
+        with self._runtime._lock:
+            (fork := self._fork())._set_aside()
+        return fork
 
     def assign(self, source: Stream | Parked) -> None:
         """Take a copy of another state, and keep the adapter. Raises StreamError if that state is lost."""
@@ -139,6 +140,16 @@ class Stream:
             self._release()
             if not runtime._closed:
                 runtime._adapters.collect(runtime._backend)
+
+    def _fork(self) -> Stream:
+        (runtime := self._runtime)._check_stream(self)
+        return runtime._occupy(
+            lambda slot: runtime._copy(self._slot, slot), self._length, self._adapter, self._held
+        )
+
+    def _set_aside(self) -> None:
+        self._adapter = None
+        self._runtime._set_aside[self] = None
 
     def _read(self, adapter: Adapter | None) -> Parked:
         self._runtime._check_stream(self)

@@ -37,7 +37,8 @@ TASKS = {
 }
 
 
-def run_harness(folder, url):
+def run_harness(folder, url, tasks=TASKS, batch_size=4):
+    folder.mkdir(exist_ok=True)
     data = folder / "questions.jsonl"
     data.write_text("\n".join(map(json.dumps, QUESTIONS)))
     common = {
@@ -50,20 +51,55 @@ def run_harness(folder, url):
             json.dumps({"task": task, "doc_to_text": "text"} | common | fields)
         )
     model = f"model={NAME},base_url={url}/v1/completions,custom_prefix_token_id=10"
-    options = ["--model", "local-completions", "--model_args", model, "--tasks", ",".join(TASKS)]
-    options += ["--include_path", folder, "--batch_size", "4", "--log_samples", "--output_path", folder]
+    options = ["--model", "local-completions", "--model_args", model, "--tasks", ",".join(tasks)]
+    options += [
+        "--include_path",
+        folder,
+        "--batch_size",
+        str(batch_size),
+        "--log_samples",
+        "--output_path",
+        folder,
+    ]
     offline = {"HF_HOME": str(folder / "home"), "HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1"}
     subprocess.run(["lm_eval", *options], env=os.environ | offline, check=True, timeout=600)
-    files = {task: next(folder.rglob(f"samples_{task}_*.jsonl")) for task in TASKS}
+    files = {task: next(folder.rglob(f"samples_{task}_*.jsonl")) for task in tasks}
     return {task: list(map(json.loads, file.read_text().splitlines())) for task, file in files.items()}
 
 
-@torch.no_grad()
-def test_it_gets_the_references_log_likelihoods(tmp_path):
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
     pytest.importorskip("fastapi")
-    with in_process(
-        tmp_path, bundle=export_checkpoint(CHECKPOINT, tmp_path / "bundle", dtype="f32")
-    ) as server:
+    return export_checkpoint(CHECKPOINT, tmp_path_factory.mktemp("lm") / "bundle", dtype="f32")
+
+
+def test_the_cache_changes_no_score_and_a_question_is_fed_once(tmp_path, bundle):
+    def score(name, batch_size, *options):
+        with in_process(tmp_path, *options, bundle=bundle) as server:
+            samples = run_harness(tmp_path / name, server.url, ["choose"], batch_size)["choose"]
+            fed = server.metrics()["mamba3_tokens_total"]
+        print(f"{name}: {fed:.0f} tokens fed")
+        rows = [row for sample in samples for row in sample["filtered_resps"]]
+        return fed, [float(logprob) for logprob, _ in rows], [greedy for _, greedy in rows]
+
+    contexts = [len(x["text"].encode()) for x in QUESTIONS for _ in x["choices"]]
+    endings = sum(len(f" {choice}".encode()) for x in QUESTIONS for choice in x["choices"])
+    once = sum(len(x["text"].encode()) for x in QUESTIONS) + endings
+    print(f"contexts once and every ending: {once} tokens")
+    fed, logprobs, greedy = score("cache off", 16, "--cache-mib=0")
+    assert fed == sum(contexts) + endings
+    # When choices come one by one, the first doesn't show where its context ends, so the server guesses.
+    for name, batch_size, limit in (("in one batch", 16, once), ("one by one", 1, once + endings)):
+        fed, *scores = score(name, batch_size)
+        print(
+            f"{name}: off by at most {max(abs(a - b) for a, b in zip(scores[0], logprobs, strict=True)):.0e}"
+        )
+        assert fed <= limit and scores == [pytest.approx(logprobs, abs=1e-4), greedy]
+
+
+@torch.no_grad()
+def test_it_gets_the_references_log_likelihoods(tmp_path, bundle):
+    with in_process(tmp_path, bundle=bundle) as server:
         samples = run_harness(tmp_path, server.url)
     model, errors = Mamba3LM.from_pretrained(CHECKPOINT), []
 
