@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from mamba3_runtime import NonFiniteError, Runtime, Sampler, Scheduler
+from mamba3_runtime.backends import transfers
 from mamba3_runtime.backends.pytorch.stored import load_language_model
-from mamba3_runtime.backends.transfers import _Arriving
 from mamba3_runtime.scheduling import cache, checkpoints, policy, worker
 from mamba3_runtime.scheduling.prefixes import MIN_GAIN, shared_prefixes
 from tests.runtime import tuned
@@ -285,7 +285,9 @@ def test_a_state_whose_copy_has_failed_is_a_miss(rig, monkeypatch, caplog):
     scheduler, _ = rig(1)
     (copied := Future()).set_exception(OSError("the copy failed"))
     with monkeypatch.context() as patch:
-        patch.setattr(scheduler.runtime._backend.pool, "read", lambda slot: _Arriving([None], copied))
+        patch.setattr(
+            scheduler.runtime._backend.pool, "read", lambda slot: transfers._Arriving([None], copied)
+        )
         run(scheduler, tokens(20))
     assert [cached(scheduler, tokens(20)) for _ in range(2)] == [0, 19]
     assert "could not copy" in caplog.text
@@ -310,6 +312,7 @@ def test_on_a_gpu_it_frees_slots_in_the_background_and_never_waits_for_a_copy(st
 
 def test_every_back_end_resumes_from_a_slot_and_from_the_host(target, monkeypatch):
     monkeypatch.setattr(checkpoints, "_GPU_HOST_TOKENS", 0)
+    monkeypatch.setattr(transfers, "THREADED_BYTES", 0)  # as for a real model's states
     context = tokens(37)
     with target.load(max_streams=2) as runtime, Scheduler(runtime) as scheduler:
         for seed, want in ((1, 0), (1, 39), (2, 37), (3, 37)):

@@ -105,6 +105,22 @@ def test_echo_and_logprobs(client, echo, max_tokens, stream):
         assert sorted(top.values())[-5:] == pytest.approx(np.sort(row)[-5:], abs=1e-4)
 
 
+def test_the_prompts_of_one_request_feed_their_context_once_and_the_metrics_say_so(embedded):
+    server = embedded(max_streams=2).server  # so that most of the prompts start after the first has ended
+    prompts = [[*b"The context of a question. " * 9, first, *b"ending"] for first in range(24)]
+    body = {"prompt": prompts, "echo": True, "logprobs": 1, "max_tokens": 0}
+    status, reply = server.send("/v1/completions", body)
+    assert status == 200 and reply["usage"]["prompt_tokens_details"]["cached_tokens"] == 23 * 243
+    for prompt, choice in zip(prompts, reply["choices"], strict=True):
+        want = log_softmax(solo(prompt))[np.arange(249), prompt[1:]]
+        assert choice["logprobs"]["token_logprobs"][1:] == pytest.approx(want, abs=1e-4)
+    metrics = server.metrics()
+    assert metrics["mamba3_tokens_total"] == 243 + 24 * 7
+    cache = {name.removeprefix("mamba3_cache_"): value for name, value in metrics.items()}
+    assert (cache["hits_total"], cache["states"], cache["evictions_total"]) == (23, 25, 0)
+    assert cache["hit_rate"] == 23 * 243 / (24 * 250) and 0 < cache["bytes"] < cache["limit_bytes"]
+
+
 def test_too_many_logprobs_for_one_response(client):
     with pytest.raises(openai.APIStatusError, match="set stream"):
         complete(client, logprobs=20, max_tokens=100_000)
