@@ -120,7 +120,7 @@ class _NormLinear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_total: Tensor, d_out: Tensor) -> tuple[Tensor | None, ...]:
-        total, gain, weight = *ctx.saved_tensors, *ctx.quantized
+        total, gain, weight = ctx.saved_tensors + ctx.quantized
         d_out, dtype = d_out.flatten(0, -2), d_out.dtype
         normed = _input_gradient(d_out, weight)
         plan = training.add_norm_backward(gpu.DTYPES[dtype], len(normed), len(gain), ctx.eps)
@@ -158,7 +158,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight = *ctx.saved_tensors, *ctx.quantized
+        x, weight = ctx.saved_tensors + ctx.quantized
         d_x, operand = _input_gradient(d_out, weight), x.flatten(0, -2)
         if ctx.gated:  # the kernel replaces the operand's gradient with the operand
             operand, d_x = d_x.flatten(0, -2), gpu.empty(x.shape, x.dtype, x)

@@ -29,8 +29,7 @@ def dequantize(device: Device, dtype: str, packing: Packing, rows: int) -> Plan 
     return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, packing))
 
 
-@functools.cache
-def matvecs(
+def _matvecs(
     device: Device,
     kind: str,
     dtype: str,
@@ -54,6 +53,9 @@ def matvecs(
             break
         passed.append(Plan((replace(plan.launches[0], overlap=overlap),)))
     return tuple(passed)
+
+
+matvecs: Callable[..., tuple[Plan, ...]] = functools.cache(_matvecs)
 
 
 def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan | None:

@@ -5,6 +5,10 @@
 #pragma once
 #include "dense/dense.cuh"
 
+#ifndef BITS
+#define BITS 0  // the weight is not quantised
+#endif
+
 struct Args {
   const T *weight, *input;
   const float *norm_weight, *norm_bias;  // (COLUMNS); the bias is for LayerNorm only
@@ -51,20 +55,24 @@ struct PlainTiles {
   static constexpr int TILES = COUNT, OWN_PIECES = CEIL_DIV(PIECES, 32);
   using Weights = Words<4>[TILES][OWN_PIECES];
 
+  // How many there are, and the first one's place among the outputs.
+  static DEVICE i64 rows(const Args& a) { return BITS ? a.tail_rows : a.rows; }
+  static DEVICE i64 offset(const Args& a) { return a.rows - rows(a); }
+
   static DEVICE int own_piece(int i) { return (warp_index() * OWN_PIECES + i) * 4 + lane_index() % 4; }
   static DEVICE bool has_piece(int i) { return PIECES % (4 * WARPS) == 0 || own_piece(i) < PIECES; }
 
-  static DEVICE void fetch(Weights& weights, const Args& a, i64 first, i64 rows) {
+  static DEVICE void fetch(Weights& weights, const Args& a, i64 first) {
     EACH (tile, TILES) {
       const i64 row = own_row(first, tile);
-      const T* from = a.weight + weight_row(row, tile, rows) * COLUMNS;
-      if (row < rows)
+      const T* from = a.weight + weight_row(row, tile, a.rows) * COLUMNS;
+      if (row < rows(a))
         EACH (i, OWN_PIECES)
           if (has_piece(i)) weights[tile][i] = load_once(from + own_piece(i) * PIECE);
     }
   }
 
-  static DEVICE void multiply(Shared& s, const Weights& weights, const Args&, i64, i64) {
+  static DEVICE void multiply(Shared& s, const Weights& weights, const Args&, i64) {
     const int lane = lane_index();
 #if DTYPE != F32 && HAS_MMA
     // Tokens are the left operand's rows.
@@ -108,6 +116,9 @@ struct QuantizedTiles {
     T scales[TILES][OWN_PIECES];
   };
 
+  static DEVICE i64 rows(const Args& a) { return a.rows - a.tail_rows; }
+  static DEVICE i64 offset(const Args&) { return 0; }
+
   static DEVICE int own_piece(int span, int i) {
     return ((span * WARPS + warp_index()) * OWN_PIECES + i) * 4 + lane_index() % 4;
   }
@@ -118,9 +129,9 @@ struct QuantizedTiles {
 
   // Past the last row or piece, a lane reads the last again. Nobody wants that row, and those tokens are
   // zero.
-  static DEVICE void fetch(Weights& w, const Args& a, i64 first, i64 rows, int span = 0) {
+  static DEVICE void fetch(Weights& w, const Args& a, i64 first, int span = 0) {
     EACH (tile, TILES) {
-      const i64 row = weight_row(smaller(own_row(first, tile), rows - 1), tile, rows);
+      const i64 row = weight_row(smaller(own_row(first, tile), rows(a) - 1), tile, a.rows);
       EACH (i, OWN_PIECES) {
         const u32 piece = REGULAR ? own_piece(span, 0) : smaller(own_piece(span, i), CODE_PIECES - 1);
         const int further = REGULAR ? 4 * i : 0;
@@ -190,11 +201,11 @@ struct QuantizedTiles {
   }
 #endif
 
-  static DEVICE void multiply(Shared& s, Weights& w, const Args& a, i64 first, i64 rows) {
+  static DEVICE void multiply(Shared& s, Weights& w, const Args& a, i64 first) {
     Sums sums = {};
 #pragma unroll 1
     for (int span = 0; span < SPANS; ++span) {
-      if (span) fetch(w, a, first, rows, span);
+      if (span) fetch(w, a, first, span);
       EACH (i, OWN_PIECES) add_piece(sums, s, w, own_piece(span, i), i);
     }
     store(s, sums);
