@@ -13,6 +13,7 @@ _EXACT = (("input_ids",), ("prompt", "completion"), ("text",))
 CHAT_KEYS = ("messages", "conversations", "conversation")
 _KINDS = (*_EXACT, *((key,) for key in CHAT_KEYS), ("instruction", "output"))
 _CHAT_EXTRAS = ("system", "tools", "chat_template_kwargs")
+PROMPT_PARTS = ("system", "system_prompt", "input", "context")  # which a kind of row may have no place for
 # Keys whose values are not text, and which a table's cell holds as JSON.
 STRUCTURED = (
     *("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks", "position_ids"),
@@ -70,7 +71,8 @@ class Columns:
         if not self.suffice(values):
             raise self.missing([key if key in values else f"{key} (null)" for key in row])
         named = {key: loose.get(name, loose[folded(name)]) for key, name in self.named.items()}
-        return named | {key: loose[key] for key in _CHAT_EXTRAS if key in loose and self.usual(key) == key}
+        extras = *_CHAT_EXTRAS, *PROMPT_PARTS
+        return named | {key: loose[key] for key in extras if key in loose and self.usual(key) == key}
 
     def missing(self, found: Collection[str], what: str = "a row") -> ValueError:
         shown = f"[{', '.join(map(reprlib.repr, list(found)[:20]))}]"

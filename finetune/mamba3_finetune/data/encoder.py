@@ -6,6 +6,7 @@ import os
 import re
 import reprlib
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import chain, pairwise
@@ -13,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from mamba3_finetune.data.columns import CHAT_KEYS, Columns
+from mamba3_finetune.data.columns import CHAT_KEYS, PROMPT_PARTS, Columns
 from mamba3_finetune.data.conversations import Conversation, alpaca_prompt, alpaca_row, chat_row, text
 from mamba3_finetune.data.rows import in_blocks, passages
 from mamba3_runtime.text.chat import ChatTemplate, find_template
 from mamba3_runtime.text.tokenizer import Tokenizer
 
 IGNORED = -100
+_ALPACA = {"instruction", "output"}
 _LOSS_MASKS = ("completion_mask", "assistant_masks")
 _ANSWER_KEY = re.compile(
     r"(?<![a-z])(answer|assistant|chosen|completion|conversation|label|message|output|reply|response|solution"
@@ -29,6 +31,7 @@ _ANSWER_KEY = re.compile(
 _MASK_KEY = re.compile(r"(?<!attention_)masks?$|^(loss|token)_weights?$|^seq_lengths$|^cu_seq", re.I)
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 _HOW_TO_MARK = 'only "completion" beside "prompt", or "labels" or a mask beside "input_ids", marks an answer'
+_HOW_TO_JOIN = 'put its text in the prompt, or give "messages"'
 _PACKED = "that pack several sequences, each of which would see those before it: give one in each row"
 _NO_TEMPLATE = 'of strings, which get no chat template unless the columns are "instruction" and "output"'
 _TODAY = datetime(2025, 1, 1)  # for templates that state the date, since a run must repeat on another day
@@ -67,7 +70,7 @@ class Encoder:
         if not isinstance(row, dict):
             raise ValueError(f"a row must be a JSON object, not {reprlib.repr(row)}")
         left, notes = self.columns.select(row), list[str]()  # keys leave as they are read
-        if "input_ids" in left:
+        if tokenised := "input_ids" in left:
             notes += [_PACKED] * _is_packed(left)
             runs = [self._ids(left)]
         elif "text" in left and "completion" not in left:
@@ -77,9 +80,9 @@ class Encoder:
             runs = self._pair(text(left, "prompt"), text(left, "completion"))
         elif "completion" in left or left.keys() & CHAT_KEYS:
             runs = self._chat(chat_row(left), notes)
-        elif "instruction" in left and (self.template or left.get("history")):
+        elif left.keys() >= _ALPACA and (self.template or left.get("history")):
             runs = self._chat(alpaca_row(left), notes)
-        elif "instruction" in left:
+        elif left.keys() >= _ALPACA:
             runs = self._pair(alpaca_prompt(left), text(left, "output"))
         elif "prompt" in left:
             raise ValueError(
@@ -92,6 +95,8 @@ class Encoder:
         for key, value in left.items():
             if _MASK_KEY.search(key) or (not masked and _ANSWER_KEY.search(_WORD_START.sub("_", key))):
                 notes.append(f"with the key {key[:40]!r}, which is ignored: {_HOW_TO_MARK}")
+            elif masked and not tokenised and key.lower() in PROMPT_PARTS and value:
+                notes.append(f"with the key {key.lower()!r}, which is no part of the prompt: {_HOW_TO_JOIN}")
             elif key == "label" and str(value).lower() == "false":
                 notes.append('whose "label" is false, and which are trained on like the others')
         return tokens, notes
@@ -109,6 +114,11 @@ class Encoder:
             )
         variables = {"strftime_now": _TODAY.strftime} | chat.variables
         whole, answers = self.template.answers(chat.messages, chat.turns, **variables)
+        if any(chat.messages[turn].get("tool_calls") for turn in chat.turns):
+            bare = [message | {"tool_calls": None} for message in chat.messages]
+            with suppress(ValueError):  # then the template does read them
+                if self.template.render(bare, **variables) == whole:
+                    notes.append("whose tool calls the chat template leaves out: give one that has them")
         starts, ends = np.array([*answers, (len(whole), len(whole))]).T
         runs, done, spans_of = [], 0, self.tokenizer.spans
         for before, passage in _with_context(in_blocks(whole)):

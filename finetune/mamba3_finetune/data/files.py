@@ -71,6 +71,9 @@ def open_data(path: Path, columns: Columns) -> Iterator[Contents]:
             elif suffix in _TABLES or is_tab_separated(head, columns):
                 yield Contents(csv_rows(path, blocks, columns), "line")
             else:
+                if columns.named:
+                    note = f"{path} is read as plain text, with no columns: name a table .csv or .tsv"
+                    warnings.warn(note, stacklevel=3)
                 yield Contents(blocks)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
             raise ValueError(f"{path} is damaged or cut short ({error}); copy it again") from None

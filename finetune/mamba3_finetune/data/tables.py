@@ -5,9 +5,10 @@ from __future__ import annotations
 import csv
 import io
 import json
+import re
 import reprlib
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -20,6 +21,7 @@ _NO_SEPARATOR = (
 )
 _TITLE_LINES = 50  # above the header
 _PARQUET_ROWS = 64
+_MESSAGES = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:""", re.I)
 
 
 class _Header(NamedTuple):
@@ -61,7 +63,7 @@ def csv_rows(path: Path, blocks: Iterator[str], columns: Columns) -> Iterator[tu
             )
         if "".join(cells).strip() and list(map(folded, cells)) != keys:  # joined files repeat the header
             try:
-                values = [_value(key, cell) for key, cell in zip(usual, cells, strict=False)]
+                values = _values(list(zip(usual, cells, strict=False)))
             except ValueError as error:
                 raise ValueError(f"{path}, line {line}: {error}") from None
             yield line, dict.fromkeys(keys) | dict(zip(keys, values, strict=False))
@@ -69,9 +71,12 @@ def csv_rows(path: Path, blocks: Iterator[str], columns: Columns) -> Iterator[tu
 
 
 def is_tab_separated(head: str, columns: Columns) -> bool:
-    """Whether text starts with a header and tabs, as Excel's "Unicode Text" does under the name .txt."""
-    first = head.partition("\n")[0]
-    return "\t" in first.strip() and columns.suffice(first.replace('"', "").split("\t"))
+    """Whether text is a table with tabs, as Excel's "Unicode Text" is under the name .txt.
+
+    A spreadsheet fills any titles above the header with tabs too.
+    """
+    top = takewhile(lambda line: "\t" in line, head.split("\n")[: _TITLE_LINES + 1])
+    return any("\t" in line.strip() and columns.suffice(line.replace('"', "").split("\t")) for line in top)
 
 
 def _lines(path: Path, blocks: Iterator[str]) -> Iterator[str]:
@@ -116,8 +121,14 @@ def _split(line: str, separator: str) -> _Header:
     )
 
 
-def _value(key: str, cell: str) -> Any:
-    if not cell or key not in STRUCTURED:
+def _values(cells: list[tuple[str, str]]) -> list[Any]:
+    """A prompt that is a list of messages makes the row a conversation."""
+    lists = {key for key, cell in cells if key in ("prompt", "completion") and _MESSAGES.match(cell)}
+    return [_value(key, cell, key in STRUCTURED or {key, "prompt"} <= lists) for key, cell in cells]
+
+
+def _value(key: str, cell: str, structured: bool) -> Any:
+    if not cell or not structured:
         return cell if cell or key == "text" else None
     try:
         return json.loads(cell)

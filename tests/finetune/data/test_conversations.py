@@ -171,3 +171,11 @@ def test_a_given_template_is_saved_with_the_result(folder, tmp_path):
     found = evaluate(tmp_path / "base", data, adapter=tmp_path / "run", **options)
     assert found.loss == pytest.approx(result.held_out[1], rel=1e-5)
     assert found.tokens == 2 * sum(x >= 0 for x in tokens(folder, {"messages": MESSAGES}, "chatml"))
+
+
+def test_tool_calls_that_the_template_leaves_out_are_warned_of(folder):
+    call = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+    row = {"messages": [{"role": "user", "content": "weather?"}, {"role": "assistant", "tool_calls": [call]}]}
+    for given, dropped in (("chatml", True), (template("qwen3"), False)):
+        notes = Encoder(load_tokenizer(folder), 400, template=given).row(row)[1]
+        assert any("tool calls" in note for note in notes) == dropped

@@ -52,6 +52,7 @@ FILES = {
     "joined.csv": table(PAIRS[:1]).encode("utf-8-sig") + table(PAIRS[1:]).encode("utf-8-sig"),
     "tabs.tsv": table(delimiter="\t").encode(),
     "unicode text.txt": table(delimiter="\t").encode("utf-16"),
+    "titled unicode text.txt": ("Questions\t\r\n\t\r\n" + table(delimiter="\t")).encode("utf-16"),
     "a.csv.gz": gzip.compress(table().encode("utf-16")),
     "a.json.gz": gzip.compress(json.dumps(records(("Prompt", "Completion"))).encode()),
     "a.parquet": parquet([row | {"image": b"\0"} for row in records()] + [{}], row_group_size=2),
@@ -182,3 +183,36 @@ def test_memory_does_not_grow_with_a_table(tmp_path, name):
         return size + max(sizes)
 
     assert peak(500) + 2e6 > peak(2000)  # which is 12 MB more
+
+
+def test_a_table_holds_a_conversational_prompt_as_json(tmp_path):
+    prompt, completion = [{"role": "user", "content": "a"}], [{"content": "b", "role": "assistant"}]
+    chat, path = Encoder(BYTES.tokenizer, 256, template="chatml"), tmp_path / "a.csv"
+    path.write_text(table([(json.dumps(prompt), json.dumps(completion)), (json.dumps(prompt), "b")]))
+    assert read(path, encoder=chat) == [chat.row({"messages": prompt + completion})[0].tolist()] * 2
+    path.write_text(table([(prompt, completion)]))  # as pandas writes lists
+    with pytest.raises(ValueError, match='line 2: the cell for "prompt" must hold JSON'):
+        read(path, encoder=chat)
+    path.write_text(table([("a", json.dumps(completion))]))  # an answer may itself be JSON
+    assert read(path) == [[~ord("a"), *json.dumps(completion).encode()]]
+
+
+def test_named_columns_warn_of_a_file_that_is_read_as_plain_text(tmp_path):
+    (tmp_path / "faq.txt").write_text(table(header=("Q", "A")))
+    with pytest.warns(UserWarning, match="faq.txt is read as plain text"):
+        read(tmp_path / "faq.txt", encoder=named(prompt="Q", completion="A"))
+
+
+@pytest.mark.parametrize("key", ["system", "system_prompt", "Input", "context"])
+def test_a_part_of_the_prompt_is_not_left_out_silently(key):
+    row = {"prompt": "a", "completion": "b"}
+    for encoder in (BYTES, named(prompt="prompt")):
+        (note,) = encoder.row(row | {key: "c"})[1]
+        assert f"{key.lower()!r}, which is no part of the prompt" in note
+        assert not encoder.row(row | {key: ""})[1]
+    assert not named(prompt=key).row({key: "a", "completion": "b"})[1]
+
+
+def test_a_row_with_an_instruction_and_no_output_is_told_of_the_column_options():
+    with pytest.raises(ValueError, match=r"'response'.*--completion-column"):
+        BYTES.row({"instruction": "a", "response": "b"})
