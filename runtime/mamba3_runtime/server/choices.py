@@ -25,6 +25,7 @@ class Choices:
         self._group = self._running.enter_context(scheduler.group())
         # It holds one piece, so that a slow client slows its choices.
         self._pieces: asyncio.Queue[dict[str, Any] | Exception] = asyncio.Queue(1)
+        self._starting = asyncio.Lock()  # other tasks get the event loop between two choices' starts
         self._unfinished = plan.asked.n * len(plan.prompts)
         self._unstarted = iter(range(self._unfinished))
         self._read, self._made = sum(len(prompt.ids) for prompt in plan.prompts), 0
@@ -54,6 +55,8 @@ class Choices:
     async def _run_choices(self) -> None:
         try:
             for index in self._unstarted:
+                async with self._starting:  # a bias or a penalty takes milliseconds to set up
+                    await asyncio.sleep(0)
                 await self._run_choice(index)
         except Exception as error:
             await self._pieces.put(error)

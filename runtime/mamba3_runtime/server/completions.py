@@ -140,7 +140,8 @@ class OpenAI:
         adapter, least = self._models.adapter_for(asked.model), asked.token_limit(1)
         self._limits.check_tokens(asked.n * least)
         (tokenizer, template), room = self._templates.find(adapter), self._limits.tokens // asked.n
-        messages, asked.messages = [message.for_template() for message in asked.messages], []
+        messages, variables = [x.for_template() for x in asked.messages], asked.chat_template_kwargs
+        asked.messages, asked.chat_template_kwargs = [], {}  # only the ids are kept, and counted
         try:
             with limited(RENDER_SECONDS, 2 * self._limits.request_bytes):
                 ids, turn, checkpoints = chat_prompt(
@@ -149,7 +150,7 @@ class OpenAI:
                     messages,
                     add_generation_prompt=asked.add_generation_prompt is not False,
                     continue_final_message=asked.continue_final_message,
-                    variables=asked.chat_template_kwargs,
+                    variables=variables,
                     limit=room - least,
                 )
         except TooManyTokensError as error:

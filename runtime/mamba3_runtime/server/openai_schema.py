@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validat
 
 from mamba3_runtime.server.protocol import parse
 from mamba3_runtime.text.sampling import Sampler
-from mamba3_runtime.text.schema import Schema
+from mamba3_runtime.text.schema import Schema, serialize
 
 MAX_CHOICES = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
@@ -55,6 +55,8 @@ class _ResponseFormat(_Record):
     def _check_schema(self) -> "_ResponseFormat":
         if (self.type == "json_schema") != (self.json_schema is not None):
             raise ValueError('json_schema must be given if the type is "json_schema", and only then')
+        if self.json_schema:
+            serialize(self.json_schema.definition)  # so that a huge one is not held while it waits its turn
         return self
 
     @property
@@ -69,6 +71,7 @@ class GenerationRequest(_Record):
     """What both routes take. Those from `top_k` on are vLLM's, not OpenAI's."""
 
     labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
+    logprob_size: ClassVar[int] = 1  # about how many JSON values each takes
     model: str | None = None
     max_tokens: _Count | None = None
     max_completion_tokens: _Count | None = None
@@ -215,6 +218,7 @@ class ChatRequest(GenerationRequest):
         "service_tier": ("auto", "default"),
         "echo": (False,),
     }
+    logprob_size = 4
     messages: Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
     logprobs: bool = False
     top_logprobs: _Alternatives = 0

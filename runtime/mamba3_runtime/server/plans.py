@@ -19,12 +19,8 @@ from mamba3_runtime.text.schema import Schema
 from mamba3_runtime.text.tokenizer import Tokenizer
 from mamba3_runtime.updating.adapters import Adapter
 
-TOKEN_BYTES, _PENALTY_BYTES, _LOGPROB_BYTES, _CHOICE_BYTES = (
-    64,
-    200,
-    512,
-    1 << 13,
-)  # estimates, as Python objects
+# Estimates, as Python objects.
+TOKEN_BYTES, _PENALTY_BYTES, _LOGPROB_BYTES, _CHOICE_BYTES = 64, 200, 256, 1 << 13
 
 
 class Prompt(NamedTuple):
@@ -79,9 +75,8 @@ class Plan:
         held = asked.n * sum(len(prompt.offsets) for prompt in prompts) + made
         held = min(held, count * 2 * MAX_UNREAD) if asked.stream else held
         values = 0 if asked.alternatives is None else (asked.alternatives + 1) * held
-        if values > MAX_JSON_VALUES and not asked.stream:
-            raise HTTPException(
-                413, f"{values} logprobs exceed the {MAX_JSON_VALUES} of a response: set stream"
-            )
+        if values > (most := MAX_JSON_VALUES // asked.logprob_size) and not asked.stream:
+            raise HTTPException(413, f"{values} logprobs exceed the {most} of a response: set stream")
+        per_logprob = asked.logprob_size * _LOGPROB_BYTES
         per_token = TOKEN_BYTES + _PENALTY_BYTES * (asked.repetition_penalty != 1)
-        return count * _CHOICE_BYTES + (read + made) * per_token + values * _LOGPROB_BYTES + 2 * echo
+        return count * _CHOICE_BYTES + (read + made) * per_token + values * per_logprob + 2 * echo

@@ -158,8 +158,8 @@ def select_template(
         return None
     settings = {key: value for files in layers for key, value in layout.read_settings(files).items()}
     tokens = {k: v.get("content") if isinstance(v, dict) else v for k, v in settings.items()}
-    tokens = {k: v for k, v in tokens.items() if k.endswith("_token") and type(v) is str}
-    return ChatTemplate(sources, tokens, settings.get("sanitize_control_tokens") is True)
+    variables = {k: v for k, v in tokens.items() if k.endswith("_token") and type(v) is str}
+    return ChatTemplate(sources, variables, settings.get("sanitize_control_tokens") is True)
 
 
 def read_template(given: str | os.PathLike[str]) -> dict[str, str]:

@@ -35,7 +35,7 @@ class Schema:
     def __init__(self, schema: Mapping[str, Any], tokenizer: Tokenizer) -> None:
         if not isinstance(tokenizer, Tokenizer):
             raise ValueError(f"a schema needs the model's tokenizer, not {type(tokenizer).__name__}")
-        text = _serialize(schema)
+        text = serialize(schema)
         with _indexing:
             self._vocabulary = _vocabulary(tokenizer)
         self._matcher = _compile(text, self._vocabulary)
@@ -143,7 +143,8 @@ def _compile(text: str, vocabulary: _Vocabulary) -> Any:
         raise ValueError(f"the schema can't be used: {error}") from None
 
 
-def _serialize(schema: Any) -> str:
+def serialize(schema: Any) -> str:
+    """Raises ValueError unless it is a JSON object within the size limit."""
     if not isinstance(schema, Mapping):
         raise ValueError(f"a schema must be a JSON object, not {type(schema).__name__}")
     try:

@@ -101,6 +101,11 @@ def test_logprobs(chat, stream):
         assert [top.bytes for top in entry.top_logprobs] == np.argsort(-row)[:3, None].tolist()
 
 
+def test_too_many_logprobs_for_one_response(chat):
+    with pytest.raises(openai.APIStatusError, match="exceed the 524288 of a response: set stream"):
+        chat.create(model=NAME, messages=HI, logprobs=True, top_logprobs=20, n=7)
+
+
 def test_messages_as_real_clients_send_them(embedded):
     server = embedded(chat_template=HEADERS + "{{ mood }}").server
     parts = [{"type": "text", "text": "H"}, {"type": "text", "text": "i", "cache_control": None}]
