@@ -144,6 +144,20 @@ def test_an_adapters_base_is_known_by_its_dequantised_values():
         assert base.sample(name) == pytest.approx(x.flatten()[sample_places(x.numel())].tolist()), name
 
 
+def test_an_adapter_of_the_unquantised_model_loads_without_a_warning():
+    with ON_ORT[0].load() as runtime, warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        runtime.load_adapter("a", tuned.adapter(ORT.bundle(), "a"))
+        assert error(runtime.open(adapter="a").feed(tokens(9)), reference(tokens(9), "int4")) > 0.06
+
+
+def test_a_reload_moves_between_float_and_quantised_weights(target, runtime):
+    stream = runtime.open()
+    for quantize in (None, "int4"):
+        runtime.reload(target._replace(quantize=quantize).bundle(), keep_state=False)
+        assert error(stream.feed(tokens(9)), reference(tokens(9), quantize)) < 1e-4
+
+
 def test_a_reload_takes_new_codes_and_a_failed_one_changes_nothing(target, tmp_path):
     new = shutil.copytree(target.bundle(), tmp_path / "new")
     data = bytearray((new / WEIGHTS).read_bytes())
