@@ -38,13 +38,11 @@ def _split_bytes(graph: Any, node: Any) -> None:
     (x, _, scales), (y,), given = node.input, node.output, attributes(node)
     add, depth, block = Adder(graph, f"{y}/nibbles"), given["K"].i, given["block_size"].i
     if padding := -depth % block:
-        x, depth = add("Pad", x, np.int64([0, 0, 0, padding])), depth + padding
+        x, depth = add("Pad", x, [0, 0, 0, padding]), depth + padding
     # A small product interleaves x with 16 x much faster than broadcasting or concatenating does.
-    spread = np.kron(np.eye(_RUN), [1, 16]).astype(np.float32)
-    pairs = add("MatMul", add("Reshape", x, np.int64([-1, _RUN])), spread)
-    node.input[0], node.output[0] = add("Reshape", pairs, np.int64([-1, 2 * depth])), f"{y}/nibbles"
+    spread = np.kron(np.eye(_RUN), [1, 16])
+    pairs = add("MatMul", add("Reshape", x, [-1, _RUN]), spread)
+    node.input[0], node.output[0] = add("Reshape", pairs, [-1, 2 * depth]), f"{y}/nibbles"
     given["bits"].i, given["K"].i, given["block_size"].i = 4, 2 * depth, 2 * block
-    sums = add(
-        "ReduceSum", add("Reshape", x, np.int64([-1, depth // block, block])), np.int64([2]), keepdims=0
-    )
+    sums = add("ReduceSum", add("Reshape", x, [-1, depth // block, block]), [2], keepdims=0)
     add("Gemm", sums, scales, node.output[0], transB=1, alpha=8.0, output=y)

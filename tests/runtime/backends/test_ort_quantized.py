@@ -183,15 +183,16 @@ def test_a_reload_takes_new_codes_and_a_failed_one_changes_nothing(target, tmp_p
 
 
 class Odd(nn.Module):
-    """Widths that fill no block, biases, a layer that is called twice, and one too small to pack."""
+    """Widths that fill no block, biases, its own padding, a layer called twice, and a tiny one."""
 
     def __init__(self):
         super().__init__()
         self.enter, self.mixer = nn.Linear(101, 72), zoo.layer(72)
         self.twice, self.small = nn.Linear(72, 72), nn.Linear(72, 2)
+        self.padded = nn.Linear(128, 72)
 
     def forward(self, x):
-        h = self.enter(x)
+        h = self.enter(x) + self.padded(nn.functional.pad(x.flatten(0, 1), (27, 0))).unflatten(0, x.shape[:2])
         h = h + self.mixer(h)
         return self.small(self.twice(self.twice(h).tanh()))
 

@@ -107,7 +107,8 @@ class _Rewriter(Index):
         if len(codes.dims) == 2:  # a layer that is called twice comes here twice
             codes.dims[:] = [*scales.dims, block // 2 if codes.data_type == _UINT4 else block]
             codes.data_type = UINT8
-        if pad := self.made_by(node.input[0], "Pad"):
+        scope = dequantize.output[0].rpartition("/")[0]  # which a Pad of the module's own is not in
+        if (pad := self.made_by(node.input[0], "Pad")) and pad.output[0].startswith(f"{scope}/"):
             node.input[0] = pad.input[0]
         inputs = LinearInputs(self.widen_input(node), codes.name, scales=scales.name)
         _make_linear(node, inputs, bits=8 * codes.dims[2] // block)

@@ -106,18 +106,19 @@ class Adder:
     def __init__(self, graph: Any, prefix: str) -> None:
         self._graph, self._prefix = graph, prefix
 
-    def __call__(self, op_type: str, *inputs: str | np.ndarray, output: str = "", **given: float) -> str:
-        """The new node's output. An input is a value's name, or a float32 or int64 constant."""
+    def __call__(
+        self, op_type: str, *inputs: str | list[int] | np.ndarray, output: str = "", **given: float
+    ) -> str:
+        """The new node's output. An input is a value's name, a list of int64 or an array of float32."""
         names = [x if isinstance(x, str) else self._constant(x) for x in inputs]
         output = output or f"{self._prefix}/{len(self._graph.node)}"
         set_numbers(self._graph.node.add(op_type=op_type, input=names, output=[output]), **given)
         return output
 
-    def _constant(self, x: np.ndarray) -> str:
-        name, kind = f"{self._prefix}/constant{len(self._graph.initializer)}", {"f": FLOAT, "i": INT64}
-        self._graph.initializer.add(
-            name=name, dims=x.shape, data_type=kind[x.dtype.kind], raw_data=x.tobytes()
-        )
+    def _constant(self, given: list[int] | np.ndarray) -> str:
+        dtype, kind = ("<i8", INT64) if isinstance(given, list) else ("<f4", FLOAT)
+        x, name = np.array(given, dtype), f"{self._prefix}/constant{len(self._graph.initializer)}"
+        self._graph.initializer.add(name=name, dims=x.shape, data_type=kind, raw_data=x.tobytes())
         return name
 
 
