@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +15,7 @@ triton = pytest.importorskip("tritonclient.http")
 from mamba3_plugins.tensors import TENSOR_DTYPES, Rate, TensorSpec  # noqa: E402
 from mamba3_runtime import Scheduler  # noqa: E402
 from mamba3_runtime.bundle.manifest import read_manifest  # noqa: E402
+from mamba3_runtime.bundle.snapshot import Parked  # noqa: E402
 from mamba3_runtime.server import Limits, create_app, wire  # noqa: E402
 from tests.runtime.serving import NAME, TEXT_BUNDLE, in_thread  # noqa: E402
 
@@ -77,7 +77,13 @@ class Accumulator:
         def close(self):
             pass
 
-    adapters, _adapters = (), SimpleNamespace(find=lambda name: None)
+        def copy_to_host(self):
+            return Parked([self.total], 0)
+
+    adapters, weights_version, free_slots = (), 0, 2
+
+    def find_adapter(self, adapter):
+        return None
 
     def prepare_swap(self, *_):
         return True
