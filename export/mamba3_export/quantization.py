@@ -49,11 +49,15 @@ def quantize_weights(source: Exportable, mode: str, packings: Mapping[str, Packi
         return
     _log.info("Quantising %d matrices to %s", len(packings), mode)
     measure, reference = start_meter(source), source.module.state_dict(keep_vars=True)
+    before = sum(x.nbytes for x in source.weights.values())
     for name, packing in packings.items():
-        if not source.weights[name].isfinite().all():
-            raise ValueError(f"{name} holds NaN or infinity, so it can't be quantised")
         weight = quantize(source.weights.pop(name), packing)
+        if not weight.scales.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity, so it can't be quantised")
         source.weights |= stored_tensors({name: weight})
         reference[name].data = weight.dequantize(dtype=reference[name].dtype)  # the old may be the caller's
+    if sum(x.nbytes for x in source.weights.values()) > before:
+        message = f"as {mode} the weights take more room, since the model is too narrow to fill their blocks"
+        warnings.warn(message, stacklevel=2)
     quantization = Quantization(mode, dict(packings), measure())
     source.manifest = dataclasses.replace(source.manifest, quantization=quantization)

@@ -22,7 +22,7 @@ from mamba3_runtime.bundle.manifest import GRAPH, MANIFEST, PLUGIN_GRAPH, STEP_G
 from tests.bundles import golden_bundle
 from tests.model.helpers import golden
 from tests.runtime import tuned
-from tests.runtime.targets import reference, tokens
+from tests.runtime.targets import TEXT_BUNDLE, reference, tokens
 from tests.support import CASES, GOLDEN, ROOT, error
 
 
@@ -148,6 +148,12 @@ def test_an_untied_model_with_biases_and_a_width_that_fills_no_block(tmp_path):
     model = Mamba3LM(dataclasses.replace(golden("siso")[0].config, **changes))
     assert_verified(path := export(model, tmp_path, quantize="int4"))
     assert [x.bits for x in read_manifest(path).packings.values()].count(8) == 2
+
+
+@pytest.mark.large
+def test_a_released_bundle_is_quantised_and_one_so_narrow_that_it_grows_says_so(tmp_path):
+    with pytest.warns(UserWarning, match="take more room"):
+        assert_verified(export_checkpoint(TEXT_BUNDLE, tmp_path, quantize="int4"))
 
 
 @pytest.mark.large

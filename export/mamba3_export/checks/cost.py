@@ -12,7 +12,7 @@ from mamba3_export.trace.exportable import Exportable
 from mamba3_model import Mamba3LM
 from mamba3_runtime.bundle.manifest import LANGUAGE_MODEL
 
-_ROWS, _TOKENS = 16, 32
+_FEWEST_ROWS, _MOST_ROWS, _TOKENS = 4, 16, 32
 Meter = Callable[[], dict[str, float]]
 
 
@@ -41,7 +41,9 @@ def _language_meter(model: Mamba3LM) -> Meter:
         logits, state = model(ids, state)
         return logits[..., :vocab_size].log_softmax(-1), state
 
-    tokens, steps, state = [torch.randint(vocab_size, (_ROWS, 1), generator=generator)], [], None
+    # Sampling on the reference is slow, so a large model writes fewer rows.
+    rows = min(max((1 << 30) // sum(x.numel() for x in model.parameters()), _FEWEST_ROWS), _MOST_ROWS)
+    tokens, steps, state = [torch.randint(vocab_size, (rows, 1), generator=generator)], [], None
     for _ in range(_TOKENS):
         step, state = predict(tokens[-1], state)
         steps.append(step)

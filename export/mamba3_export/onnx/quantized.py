@@ -82,7 +82,7 @@ def dequantize_products(model: ir.Model, multiplies: tuple[ir.DataType, ...]) ->
         if (cast := scales.producer()) and cast.inputs[0].dtype in multiplies:
             scales, own = cast.inputs[0], cast.inputs[0].dtype
         reinterpret(codes, _UNSIGNED[bits], [rows, blocks * block])
-        middle = g.ConstantOfShape([rows, blocks], value=ir.tensor(np.float32([1 << (bits - 1)])))
+        middle = g.ConstantOfShape([rows, blocks], value=ir.tensor(np.array([1 << (bits - 1)], np.float32)))
         weight = g.DequantizeLinear(codes, scales, g.Cast(middle, to=codes.dtype), axis=1, block_size=block)
         x = x if own == _FLOAT else g.Cast(x, to=own)
         if blocks * block > columns:

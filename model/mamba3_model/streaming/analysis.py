@@ -65,7 +65,7 @@ def own_dtype(module: nn.Module) -> str:
             f"{type(module).__name__} holds no mamba3_model.Mamba3 layer; "
             "if it has mamba_ssm's, call mamba3_model.convert on it first"
         )
-    weights = *quantized_weights(layer.in_proj).values(), *layer.in_proj.parameters()
+    weights: list[Any] = [*quantized_weights(layer.in_proj).values(), *layer.in_proj.parameters()]
     return gpu.DTYPES.get(weights[0].dtype, "f32")
 
 
