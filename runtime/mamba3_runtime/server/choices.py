@@ -44,12 +44,15 @@ class Choices:
         }
 
     async def __aiter__(self) -> AsyncIterator[dict[str, Any]]:
+        openings = iter(self._kind.openings(self._plan))
         while self._unfinished:
             if isinstance(piece := await self._pieces.get(), Exception):
                 raise piece
             self._unfinished -= piece["finish_reason"] is not None
             if not self._unfinished:
                 self._running.close()
+            for opening in openings:
+                yield opening
             yield piece
 
     async def _run_choices(self) -> None:

@@ -23,7 +23,7 @@ from mamba3_runtime.server.protocol import Limits, describe_error, parse, respon
 from mamba3_runtime.streams.inputs import check_ids
 from mamba3_runtime.text.chat import limited
 from mamba3_runtime.text.prompts import DEFAULT_MAX_TOKENS, chat_prompt
-from mamba3_runtime.text.schema import Schema
+from mamba3_runtime.text.schema import Schema, index_ahead
 from mamba3_runtime.text.templates import Templates
 from mamba3_runtime.text.tokenizer import Tokenizer, TooManyTokensError
 
@@ -45,6 +45,8 @@ class OpenAI:
         self._tokenizer = tokenizer or _Numerals()
         self._vocab_size = scheduler.runtime.vocab_size
         self._tokenizer.check_fits(self._vocab_size)
+        if tokenizer:
+            index_ahead(tokenizer)
         self._card = dict(object="model", created=int(time.time()), owned_by="mamba3-runtime")
         self._card["root"] = models.names[0]  # the base model, which vLLM's benchmark client looks for
 

@@ -37,7 +37,7 @@ class _Record(BaseModel):
 
 
 class _StreamOptions(_Record):
-    idle = {"include_obfuscation": (False,)}
+    labels = ("include_obfuscation",)
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -70,6 +70,14 @@ class _ResponseFormat(_Record):
 class GenerationRequest(_Record):
     """What both routes take. Those from `top_k` on are vLLM's, not OpenAI's."""
 
+    idle = {
+        "min_tokens": (0,),
+        "bad_words": ([],),
+        "length_penalty": (1,),
+        "use_beam_search": (False,),
+        "skip_special_tokens": (True,),
+        "include_stop_str_in_output": (False,),
+    }
     labels = ("user", "safety_identifier", "prompt_cache_key", "metadata")
     logprob_size: ClassVar[int] = 1  # about how many JSON values each takes
     model: str | None = None
@@ -140,7 +148,7 @@ class GenerationRequest(_Record):
 
 
 class CompletionRequest(GenerationRequest):
-    idle = {"suffix": ("",)}
+    idle = GenerationRequest.idle | {"suffix": ("",)}
     prompt: Any
     echo: bool = False
     logprobs: _Alternatives | None = None
@@ -207,7 +215,7 @@ def _text_of(part: Any) -> str:
 
 
 class ChatRequest(GenerationRequest):
-    idle = {
+    idle = GenerationRequest.idle | {
         "tools": ([],),
         "functions": ([],),
         "tool_choice": ("none", "auto"),

@@ -21,6 +21,11 @@ class Choice:
         self._text: list[str] = []
         self._rows: list[Any] = []  # of logprobs
 
+    @staticmethod
+    def openings(plan: Plan) -> list[dict[str, Any]]:
+        """The pieces that go out just before the first that any choice gives."""
+        return []
+
     @property
     def pending(self) -> bool:
         """Whether `take` has anything to give."""
@@ -95,10 +100,18 @@ class TextChoice(Choice):
 
 
 class ChatChoice(Choice):
-    """The role goes out with the first text, since benchmarks take the first event for the first token."""
+    """The role waits for the first text, since benchmarks take the first event for the first token."""
 
     id_prefix, objects = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-    _begun = False
+
+    def __init__(self, index: int, plan: Plan, prompt: Prompt) -> None:
+        super().__init__(index, plan, prompt)
+        self._begun = _has_openings(plan)
+
+    @staticmethod
+    def openings(plan: Plan) -> list[dict[str, Any]]:
+        empty = {"delta": {"role": "assistant", "content": ""}, "logprobs": None, "finish_reason": None}
+        return [{"index": index, **empty} for index in range(plan.asked.n) if _has_openings(plan)]
 
     def _score(self, token: Token) -> None:
         if token.id not in self.completion.stop_ids:
@@ -118,3 +131,8 @@ class ChatChoice(Choice):
             once, twice = (self._tokenizer.decode([id] * count, special=True) for count in (1, 2))
             data = twice[len(once) :].encode()
         return {"token": data.decode(errors="backslashreplace"), "logprob": logprob, "bytes": list(data)}
+
+
+def _has_openings(plan: Plan) -> bool:
+    """The openai client needs several streamed choices to begin in order, and without logprobs."""
+    return plan.asked.stream and plan.asked.n > 1

@@ -25,7 +25,6 @@ from mamba3_runtime.server.protocol import Limits
 from mamba3_runtime.server.store import Store
 from mamba3_runtime.streams.runtime import Runtime
 from mamba3_runtime.text.chat import read_template
-from mamba3_runtime.text.schema import Schema
 from mamba3_runtime.text.tokenizer import load_tokenizer
 
 # Like SIGTERM these end a process, unless they are ignored (as under nohup) or the program handles them.
@@ -99,10 +98,6 @@ def serve(
             chat_template=template,
             allow_reload=allowed,
         )
-        if codec := codec or runtime.tokenizer:
-            # A tokenizer's first schema holds the GIL for a long while. Without the extra there are none.
-            with contextlib.suppress(ValueError):
-                Schema({}, codec)
         server = _DrainingServer(configure(app, max_queue, limits.upload_seconds), scheduler, drain_seconds)
         address, port = listener.getsockname()[:2]
         if api_key is None and not ipaddress.ip_address(address).is_loopback:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import threading
@@ -141,6 +142,12 @@ def _compile(text: str, vocabulary: _Vocabulary) -> Any:
         return new_matcher(library, try_in_child(library, text), vocabulary.index)
     except ValueError as error:
         raise ValueError(f"the schema can't be used: {error}") from None
+
+
+def index_ahead(tokenizer: Tokenizer) -> None:
+    """Do now what would hold the GIL during the tokenizer's first schema, if it can have schemas."""
+    with contextlib.suppress(ValueError), _indexing:
+        _vocabulary(tokenizer)
 
 
 def serialize(schema: Any) -> str:

@@ -10,14 +10,17 @@ import numpy as np
 import pytest
 import torch
 
+from mamba3_model.inference.fused import FusedLM
 from mamba3_runtime import NonFiniteError, Runtime, Sampler, Scheduler
 from mamba3_runtime.backends import transfers
 from mamba3_runtime.backends.pytorch.stored import load_language_model
 from mamba3_runtime.scheduling import cache, checkpoints, policy, worker
 from mamba3_runtime.scheduling.prefixes import MIN_GAIN, shared_prefixes
+from tests.kernels import Bench
 from tests.runtime import tuned
 from tests.runtime.serving import TEXT_BUNDLE, load, log_softmax, solo, solo_tokens, until
-from tests.runtime.targets import reference, tokens
+from tests.runtime.targets import Target, reference, tokens
+from tests.standin import cuda as standin
 from tests.support import LOGITS_BOUND, error
 
 SCORED = {"echo": True, "logprobs": 2, "max_tokens": 1}
@@ -322,6 +325,37 @@ def test_every_back_end_resumes_from_a_slot_and_from_the_host(target, monkeypatc
             logits = reference(prompt)[-1, :250]
             got = np.array([top[id] for id in range(250)]) + (logits - log_softmax(logits))
             assert error(got, logits) < 2 * LOGITS_BOUND[target.dtype] and generation.cached_tokens == want
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("state_dtype", ["f32", "f16"])
+def test_on_the_twin_the_torch_back_end_resumes_with_its_rings(stack, monkeypatch, state_dtype):
+    """The fused model, a pool with rings, and copies through pinned memory in threads, as on a GPU."""
+    monkeypatch.setattr(checkpoints, "_GPU_HOST_TOKENS", 0)
+    monkeypatch.setattr(transfers, "THREADED_BYTES", 0)
+    runtime, rounds = stack.enter_context(Target("torch", "cpu").load(max_streams=4)), []
+    with monkeypatch.context() as patch:
+        standin.install(patch)
+        bench, backend = Bench("twin", patch), runtime._backend
+        backend.pool = backend._make_pool(state_dtype)
+        backend._model, runtime.device = FusedLM(backend._module, backend.pool), "cuda:0"
+        backend.transfers = transfers.PinnedTransfers(backend.pool, standin.PRIMARY)
+        histories, on_host = [tokens(21) + tokens(2, seed) for seed in range(5)], 0
+        with Scheduler(runtime) as scheduler:
+            for turn in range(3):
+                options = {"max_tokens": 5 + turn, "logprobs": 250, "checkpoints": [21]}
+                started = [(x, scheduler.generate(x, **options)) for x in histories]
+                rounds.append([(x, list(reply), reply.cached_tokens) for x, reply in started])
+                histories = [x + [token.id for token in reply] + [turn] for x, reply, _ in rounds[-1]]
+                on_host += (stats := scheduler.cache_stats()).states - stats.slots
+        runtime.close()
+        bench.check_guards()
+    assert on_host and all(count >= 21 for turn in rounds[1:] for _, _, count in turn)
+    assert any(count == len(prompt) - 2 for prompt, _, count in rounds[-1])
+    for prompt, reply, _ in (x for turn in rounds for x in turn):
+        logits = reference(prompt + [token.id for token in reply])[len(prompt) - 1 : -1, :250]
+        got = np.array([[x for _, x in sorted(token.top)] for token in reply]) + logits - log_softmax(logits)
+        assert error(got, logits) < 2 * LOGITS_BOUND[state_dtype]
 
 
 def logprobs_after(scheduler, prompt, **options):

@@ -20,6 +20,7 @@ import pydantic
 from mamba3_runtime import Sampler, Scheduler, generate, load_tokenizer
 from mamba3_runtime.server import completions, create_app
 from mamba3_runtime.text import chat as sandbox
+from mamba3_runtime.text import schema
 from tests.bundles import golden_bundle
 from tests.runtime import tuned
 from tests.runtime.chats import HEADERS, PLAIN, conversation, save_bundle, save_tokenizer
@@ -78,9 +79,10 @@ def test_choices_whole_and_streamed(chat):
         assert "".join(piece.delta.content for piece in pieces) == text
         assert [piece.delta.role for piece in pieces] == ["assistant"] + [None] * (len(pieces) - 1)
         assert [piece.finish_reason for piece in pieces] == [None] * (len(pieces) - 1) + ["length"]
-        assert pieces[0].delta.content  # a benchmark takes this event for the first token
     openai.types.chat.ChatCompletionChunk.model_validate(chunks[0].to_dict())
     assert (last.choices, last.usage.prompt_tokens, last.usage.completion_tokens) == ([], len(PROMPT), 24)
+    first, *_ = chat.create(**options | {"n": 1}, stream=True)  # a benchmark takes it for the first token
+    assert first.choices[0].delta.role == "assistant" and first.choices[0].delta.content
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -443,3 +445,36 @@ def test_a_later_turn_feeds_only_its_own_tokens_and_starts_ten_times_sooner(wide
         if attempt and min(cold) >= 10 * min(warm):
             break
     assert min(cold) >= 10 * min(warm)
+
+
+def test_the_clients_stream_helper_puts_several_choices_together(chat):
+    """It needs the choices to begin in order, and counts the logprobs of a choice's first event twice."""
+    options = {"model": NAME, "messages": HI, "n": 4, "seed": 1, "max_tokens": 6, "logit_bias": LETTERS}
+    whole = chat.create(**options, logprobs=True).choices
+    for more in ({"logprobs": True}, {"stop": whole[0].message.content + "!"}):  # which holds the first back
+        with chat.stream(**options, **more) as events:
+            got = events.until_done().current_completion_snapshot.choices
+        assert [(x.index, x.message.role, x.message.content) for x in got] == [
+            (x.index, "assistant", x.message.content) for x in whole
+        ]
+        assert [x.logprobs and len(x.logprobs.content) for x in got] == [6 if "logprobs" in more else None] * 4
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_fields_that_ask_for_nothing_are_taken(server, route):
+    asked = ROUTES[route] | {"max_tokens": 4, "seed": 1}
+    idle = {"min_tokens": 0, "skip_special_tokens": True, "include_stop_str_in_output": False, "bad_words": []}
+    idle["stream_options"] = {"include_obfuscation": True}
+    assert content(server.send(route, asked | idle)) == text_of(max_tokens=4, seed=1)
+    status, record = server.send(route, asked | {"min_tokens": 2})
+    assert status == 400 and record["error"]["message"].startswith("min_tokens: this server")
+
+
+def test_an_app_indexes_the_vocabulary_at_its_start_and_starts_no_process_for_that(monkeypatch):
+    pytest.importorskip("llguidance")
+    monkeypatch.setattr(schema, "try_in_child", None)
+    schema._vocabulary.cache_clear()
+    with load(1) as runtime, Scheduler(runtime) as scheduler:
+        create_app(scheduler, NAME)
+        schema._vocabulary(runtime.tokenizer)
+    assert schema._vocabulary.cache_info()[:2] == (1, 1)
