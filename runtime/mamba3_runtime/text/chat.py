@@ -10,7 +10,7 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -35,6 +35,7 @@ CHATML = (
     "{% else %}{{ message.content + '<|im_end|>\\n' }}{% endif %}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
 )
+_TAG = re.compile(r"\{\{.*?}}|\{%.*?%}|\{#.*?#}")
 Message = Mapping[str, Any]
 Span = tuple[int, int]  # of characters
 
@@ -190,8 +191,22 @@ def _read_files(given: str | os.PathLike[str]) -> Mapping[str, bytes]:
     if path.suffix.lower() == ".json":
         return {layout.SETTINGS: path.read_bytes()}
     if path.exists() or path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt"):
-        return {layout.TEMPLATE: path.read_bytes()}
+        files = {layout.TEMPLATE: path.read_bytes()}
+        if _is_json(_sources(files)["default"]):
+            raise ValueError(
+                "the template is written as JSON, so its quotes and \\n would reach the model: give the "
+                "JSON file that it came from, with a name that ends in .json"
+            )
+        return files
     return load_tokenizer(given).files
+
+
+def _is_json(source: str) -> bool:
+    """Whether it was copied out of JSON. Without its quotes, it is one line with escapes outside the tags."""
+    with suppress(ValueError, RecursionError):
+        value = json.loads(source)
+        return isinstance(value, str) or (isinstance(value, dict) and "chat_template" in value)
+    return "\n" not in source.strip() and "\\n" in _TAG.sub("", source)
 
 
 def _sources(files: Mapping[str, bytes]) -> dict[str, str]:

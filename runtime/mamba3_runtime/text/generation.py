@@ -62,9 +62,11 @@ class Completion:
             schema.check_stop_ids(self.stop_ids)
         # For `generate`, which then stops with the turn, and leaves a state that the next turn can use.
         self.until: Callable[[int], bool] | None = None
+        self._spelled = self._stops  # a special token counts as text only if one of these spells it
         if turn.end_text and not (ignore_eos or schema):
-            self._stops += (turn.end_text,)
-            self.until = Completion(tokenizer, prompt, max_tokens, turn.end_text, turn=Turn(turn.lead))._ends
+            ahead = Completion(tokenizer, prompt, max_tokens, turn.end_text, turn=Turn(turn.lead))
+            self._stops = self._spelled = ahead._spelled = (*self._stops, turn.end_text)
+            self.until = ahead._ends
         self._lead = turn.lead
         self._tokenizer, self._decoder = tokenizer, tokenizer.decoder(() if schema else prompt)
         self._max_tokens = max_tokens
@@ -89,7 +91,7 @@ class Completion:
         if eos or final or self.tokens == self._max_tokens:
             self.finish_reason = "stop" if eos or final else "length"
         hidden = self._tokenizer.spell(token) if eos else self._tokenizer.special_tokens.get(token, "")
-        hidden = hidden if any(hidden in stop for stop in self._stops) else ""
+        hidden = hidden if any(hidden in stop for stop in self._spelled) else ""
         new = "" if eos else self._decoder.push(token)
         if self.finish_reason or hidden:
             new += self._decoder.flush()

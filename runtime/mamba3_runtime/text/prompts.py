@@ -25,6 +25,7 @@ _RESERVED = (
 _SYSTEM, _ANSWER, _QUESTION = "Xsystemmarkx", "Yanswermarky", "Zquestionmarkz"
 _END = re.compile(r"\s*(<[^>\n]*>|\[[^]\n]*]|.*\S)")  # a marker such as <|im_end|> or [INST], else a line
 _LOOKAHEAD = 64  # characters that are read past an answer, or past the point where two texts part
+_WINDOW = 1 << 15  # characters in one search, which holds the GIL
 
 
 class ChatPrompt(NamedTuple):
@@ -130,9 +131,11 @@ def _message(role: str, content: str) -> Message:
 
 def _refuse_special_tokens(tokenizer: Tokenizer, messages: Sequence[Message], variables: Mapping) -> None:
     pattern = re.compile("|".join(map(re.escape, tokenizer.special_tokens.values())) or "(?!)")
+    overlap = max(map(len, tokenizer.special_tokens.values()), default=0)
     texts = {f"messages.{at}.{key}": text for at, x in enumerate(messages) for key, text in x.items()}
     for place, text in (texts | {"chat_template_kwargs": json.dumps(variables, ensure_ascii=False)}).items():
-        if found := pattern.search(text):
-            raise ValueError(
-                f"{place} spells the special token {found[0]}, and sanitize_control_tokens is set"
-            )
+        for start in range(0, len(text), _WINDOW):
+            if found := pattern.search(text, start, start + _WINDOW + overlap):
+                raise ValueError(
+                    f"{place} spells the special token {found[0]}, and sanitize_control_tokens is set"
+                )

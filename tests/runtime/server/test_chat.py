@@ -457,13 +457,20 @@ def test_the_clients_stream_helper_puts_several_choices_together(chat):
         assert [(x.index, x.message.role, x.message.content) for x in got] == [
             (x.index, "assistant", x.message.content) for x in whole
         ]
-        assert [x.logprobs and len(x.logprobs.content) for x in got] == [6 if "logprobs" in more else None] * 4
+        assert [x.logprobs and len(x.logprobs.content) for x in got] == [
+            6 if "logprobs" in more else None
+        ] * 4
 
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_fields_that_ask_for_nothing_are_taken(server, route):
     asked = ROUTES[route] | {"max_tokens": 4, "seed": 1}
-    idle = {"min_tokens": 0, "skip_special_tokens": True, "include_stop_str_in_output": False, "bad_words": []}
+    idle = {
+        "min_tokens": 0,
+        "skip_special_tokens": True,
+        "include_stop_str_in_output": False,
+        "bad_words": [],
+    }
     idle["stream_options"] = {"include_obfuscation": True}
     assert content(server.send(route, asked | idle)) == text_of(max_tokens=4, seed=1)
     status, record = server.send(route, asked | {"min_tokens": 2})

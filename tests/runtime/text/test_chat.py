@@ -51,6 +51,7 @@ def test_a_template_stays_in_its_sandbox_and_its_limits(monkeypatch, source, mes
     [
         ("t.jinja", SOURCE.encode()),
         ("t.txt", (SOURCE + "\n").replace("\n", "\r\n").encode("utf-8-sig")),
+        ("t.j2", "{{ 'é\\n' }}{{ messages[0].content }}".encode()),
         ("t", SOURCE.encode("utf-16")),
         ("chat_template.json", json.dumps({"chat_template": SOURCE}).encode("utf-8-sig")),
         (
@@ -72,6 +73,10 @@ def test_a_template_file_as_people_save_it(tmp_path, name, data):
         ("t.json", b"{}", "t.json has no chat template"),
         ("t.json", b"{", "t.json: .*JSON"),
         ("t.jinja", SOURCE.encode("cp1252"), "t.jinja: 'utf-8' codec"),
+        ("t.txt", json.dumps({"chat_template": SOURCE}).encode(), "t.txt: .*written as JSON"),
+        ("t.jinja", json.dumps(SOURCE).encode(), "t.jinja: .*written as JSON"),
+        ("t.jinja", json.dumps(SOURCE)[1:-1].encode() + b"\r\n", "t.jinja: .*written as JSON"),
+        ("t.jinja", json.dumps("{{ messages[0].content + '\n' }}").encode(), "t.jinja: .*written as JSON"),
     ],
 )
 def test_a_bad_template_file_is_named(tmp_path, name, data, message):

@@ -1,6 +1,9 @@
 """A conversation's prompt, against transformers, and what it finds out about a template."""
 
+import sys
+import time
 from importlib.util import find_spec
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -153,6 +156,29 @@ def test_special_tokens_in_messages_can_be_refused(tokenizers, tmp_path):
             prompt_of(None, conversation("a", "b", "c<end>"), tokenizer, variables=variables)
     with pytest.raises(ValueError, match="chat_template_kwargs spells"):
         prompt_of(None, conversation("a"), strict, variables={"documents": [{"text": "<s>"}]})
+
+
+def test_a_long_message_is_searched_for_special_tokens_without_holding_the_gil_throughout():
+    tokenizer, times = ByteTokenizer(), []
+    tokenizer.special_tokens = {id: f"<|{id}|>" for id in range(256)}  # as many as Llama 3 has
+    messages = conversation("<|" * (2**19 - 1) + "<|7|>")  # which lies across a power of two
+    sys.setprofile(lambda *_: times.append(time.thread_time()))
+    try:
+        with pytest.raises(ValueError, match=r"spells the special token <\|7\|>"):
+            prompt_of("chatml", messages, tokenizer, variables={"sanitize_control_tokens": True})
+    finally:
+        sys.setprofile(None)
+    assert max(b - a for a, b in pairwise(times)) < (times[-1] - times[0]) / 3
+
+
+def test_the_scheduler_is_never_told_to_end_an_answer_that_goes_on(tokenizers):
+    """A special token that is part of a stop string parts the text around it."""
+    tokenizer = tokenizers[0]
+    completion = Completion(tokenizer, [1], 99, "<s>!", turn=Turn(end_text="ab"))
+    for token in tokenizer.encode("a<s>bab", bos=False):
+        completion.push(token)
+        assert completion.until(token) == (completion.finish_reason == "stop")
+    assert completion.finish_reason == "stop"
 
 
 @given(st.text("ab", max_size=9), st.text("ab", max_size=9))
