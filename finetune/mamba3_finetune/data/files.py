@@ -33,12 +33,16 @@ class Contents(NamedTuple):
 
 
 def files_in(folder: Path) -> list[Path]:
-    """The data files at any depth, in the order of their names."""
+    """The data files at any depth, in the order of their names. Links add no file twice."""
     found: list[Path] = []
+    seen: dict[Path, str] = {}
     for parent, folders, names in os.walk(folder, onerror=_raise, followlinks=True):
+        if seen.setdefault(Path(parent).resolve(), parent) != parent:
+            folders.clear()
+            continue
         # A run's own output may lie among its data.
         folders[:] = [x for x in folders if not any(Path(parent, x).glob("*.safetensors"))]
-        folders[:] = [x for x in folders if not _ABOUT_THE_DATA.match(x)]
+        folders[:] = sorted(x for x in folders if not _ABOUT_THE_DATA.match(x))
         found += [Path(parent, name) for name in names if not _ABOUT_THE_DATA.match(name)]
     files = sorted(path for path in found if _suffix(path) in _IN_FOLDERS)
     if not files:
@@ -51,7 +55,7 @@ def files_in(folder: Path) -> list[Path]:
             f"{folder} seems to hold several splits, {splits[True]} and {splits[False]}: give the files of "
             "one to --data, and those of another to --eval-data"
         )
-    return files
+    return list({path.resolve(): path for path in files}.values())
 
 
 @contextmanager

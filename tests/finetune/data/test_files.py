@@ -216,3 +216,12 @@ def test_a_part_of_the_prompt_is_not_left_out_silently(key):
 def test_a_row_with_an_instruction_and_no_output_is_told_of_the_column_options():
     with pytest.raises(ValueError, match=r"'response'.*--completion-column"):
         BYTES.row({"instruction": "a", "response": "b"})
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_file_that_links_reach_again_is_read_once(tmp_path):
+    (tmp_path / "monday").mkdir()
+    (tmp_path / "monday/a.csv").write_text(table(), encoding="utf-8")
+    for link, target in (("latest", "monday"), ("monday/up", ".."), ("b.csv", "monday/a.csv")):
+        (tmp_path / link).symlink_to(target)
+    assert read(tmp_path) == TOKENS
