@@ -114,3 +114,29 @@ def test_a_loop_over_step_is_told_what_to_write(tmp_path):
 
     with pytest.raises(ExportError, match=r"loop over `step`, write `y = layer\(x\)`"):
         export(Chain(function), tmp_path / "bundle", torch.randn(1, 6, 8))
+
+
+def test_a_bfloat16_tensor_is_fed_like_any_other_float():
+    x = torch.randn(4, 5).bfloat16()
+    with Runtime.load(networks.bundle("control"), device="cpu") as runtime:
+        got, want = (runtime.open().feed({"observation": y})["action"] for y in (x, x.float()))
+    assert np.array_equal(got, want)
+
+
+@pytest.mark.parametrize("kind", [torch.BFloat16Tensor, "torch.BFloat16Tensor"])
+def test_a_cast_to_a_tensor_type_is_left_out(kind):
+    module = Chain(lambda m, x: m.mixer(x.type(kind)).float()).bfloat16()
+    with Runtime.from_module(module, x := torch.randn(1, 6, 8)) as runtime, torch.no_grad():
+        assert error(runtime.open().feed(x[0]), module(x)[0]) < 3e-2
+
+
+def test_a_squeezed_batch_is_named():
+    module = Chain(lambda m, x: m.mixer(x).mean((1, 2)).squeeze())
+    with pytest.raises(ValueError, match=r"batch of 1 it is \(\).*squeeze"):
+        Runtime.from_module(module, torch.randn(2, 6, 8), fixed_shapes=True)
+
+
+def test_a_misspelt_input_in_time_axis_is_named():
+    module = Chain(lambda m, x: m.mixer(m.front(x).mT), front=torch.nn.Conv1d(3, 8, 1))
+    with pytest.raises(ValueError, match=r"time_axis names none of the inputs, \['x'\]"):
+        Runtime.from_module(module, torch.randn(1, 3, 6), time_axis={"X": 2})

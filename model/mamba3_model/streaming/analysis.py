@@ -256,10 +256,14 @@ class ModuleAnalysis:
             return all(self._shapes(*size).get(name) == spec.batched(*size) for size in sizes)
 
         if self.fixed_shapes:
-            if not fits(spec := describe(name, x, False), [(batch, self.time) for batch in (1, 2, 3)]):
-                raise NotStreamable(
-                    f"output {name!r} must be (batch, ...), and for a batch of 2 it is {tuple(x.shape)}"
-                )
+            spec = describe(name, x, False)
+            for batch in (2, 1, 3):
+                if not fits(spec, [(batch, self.time)]):
+                    shape = tuple(self._observe(self.signature.draw(batch, self.time))[1].get(name, x).shape)
+                    raise NotStreamable(
+                        f"output {name!r} must be (batch, ...), and for a batch of {batch} it is {shape}"
+                        + ": give `squeeze` the axis to drop" * (len(shape) < x.ndim)
+                    )
             return spec
         sizes, per_frame = [(2, self.time), (3, self.time - 1)], describe(name, x, per_token=True)
         if fits(per_frame, sizes):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -52,6 +52,12 @@ def analyze(
         try:
             return attempt(time_axis)
         except NotStreamable as error:
+            if isinstance(time_axis, Mapping) and isinstance(error, SizeRefused):
+                names = [*Signature(module, example_inputs).dtypes]
+                if not time_axis.keys() & names:
+                    raise NotStreamable(
+                        f"time_axis names none of the inputs, {names}, and {error}"
+                    ) from error
             if time_axis is not None or fixed_shapes:
                 raise
             for axis in Signature(module, example_inputs).other_axes:

@@ -6,6 +6,7 @@ so those casts are left out, which only removes rounding.
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 _NARROW = (torch.float16, torch.bfloat16)
+_NARROW_TYPE = re.compile("(Half|BFloat16)Tensor")  # the older spelling, as a class or as its name
 _REPLACED: dict[Any, Any] = {
     Tensor.half: Tensor.float,
     Tensor.bfloat16: Tensor.float,
@@ -23,6 +25,8 @@ _REPLACED: dict[Any, Any] = {
 class InFloat32(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if func is Tensor.type and any(_NARROW_TYPE.search(str(x)) for x in args[1:2]):
+            return args[0].float()
         if func is not Tensor.view:  # whose dtype reinterprets the bits
             moves = func is Tensor.to
             args = tuple(_widened(x, moves) for x in args)

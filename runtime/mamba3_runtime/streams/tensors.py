@@ -67,6 +67,8 @@ def _check_array(spec: TensorSpec, value: Any, queue: Queue | None, rows: int | 
             return value
         check_total(math.prod(value.shape[: len(value.shape) - len(spec.shape)]))
         value = value.download(queue)
+    elif type(value) is not np.ndarray and str(getattr(value, "dtype", "")) == "torch.bfloat16":
+        value = value.float()  # NumPy has no such type
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
