@@ -115,7 +115,7 @@ def test_a_cell_holds_a_list_as_json(tmp_path):
         ("a.csv", b"messages\n[{'role': 'user'}]\n", "line 2: .* must hold JSON"),
         ("a.parquet", parquet(records())[:-20], "not a whole Parquet file"),
         ("a.parquet", parquet([{"text": 5}]), 'row 1: "text" must be a string'),
-        ("a.txt.gz", gzip.compress(TEXT.encode())[:-20], "damaged or cut short"),
+        ("a.txt.gz", gzip.compress(TEXT.encode(), mtime=0)[:-20], "damaged or cut short"),
     ],
     ids=lambda value: str(value)[:20],
 )
