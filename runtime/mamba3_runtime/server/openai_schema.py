@@ -1,4 +1,4 @@
-"""The request bodies of the OpenAI and tokenizer routes. A field is honoured or refused, never ignored."""
+"""The request bodies of the OpenAI and tokenizer routes. What could change a result is never ignored."""
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
@@ -37,7 +37,7 @@ class _Record(BaseModel):
 
 
 class _StreamOptions(_Record):
-    labels = ("include_obfuscation",)
+    model_config = ConfigDict(extra="ignore")  # none of them can change a result
     include_usage: bool = False
     continuous_usage_stats: bool = False
 

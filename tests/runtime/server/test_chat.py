@@ -138,7 +138,6 @@ def test_messages_as_real_clients_send_them(embedded):
         ({"tool_choice": "required"}, "tool_choice: this server"),
         ({"reasoning_effort": "low"}, "reasoning_effort: this server"),
         ({"store": True}, "store: this server"),
-        ({"stream_options": {"other": True}}, "stream_options.other: this server"),
         ({"messages": []}, "messages: List should have at least 1"),
         ({"messages": ["Hi"]}, "messages.0: must be a JSON object"),
         ({"messages": [{"role": "user"}]}, "messages.0: content is missing"),
@@ -471,7 +470,7 @@ def test_fields_that_ask_for_nothing_are_taken(server, route):
         "include_stop_str_in_output": False,
         "bad_words": [],
     }
-    idle["stream_options"] = {"include_obfuscation": True}
+    idle["stream_options"] = {"include_obfuscation": True, "other": 1}
     assert content(server.send(route, asked | idle)) == text_of(max_tokens=4, seed=1)
     status, record = server.send(route, asked | {"min_tokens": 2})
     assert status == 400 and record["error"]["message"].startswith("min_tokens: this server")
