@@ -61,6 +61,7 @@ def export_onnx(
     _fix_shapes(model.graph, manifest, batch, frames)
     _refine_softplus(model.graph)
     _rewrite_loops(model)
+    _unshare_square_matrices(model.graph)
     if batch and frames and (node := _control_flow(model.graph)):
         raise ExportError(
             f"no file was written: the model needs control flow even at fixed shapes ({node.op_type} "
@@ -158,6 +159,19 @@ def _refine_softplus(graph: ir.Graph) -> None:
         square = g.Mul(z, z)
         series = g.Mul(z, g.Add(2.0, g.Mul(square, g.Add(2 / 3, g.Mul(square, 2 / 5)))))
         g.replace(node, [g.Where(g.Less(x, -2.0), series, g.Softplus(x))])
+
+
+def _unshare_square_matrices(graph: ir.Graph) -> None:
+    """OpenVINO gives wrong results if one is multiplied by both as it is and transposed."""
+    for value in list(graph.initializers.values()):
+        tensor, uses = value.const_value, list(value.uses())
+        plain = [(node, at) for node, at in uses if node.op_type == "MatMul"]
+        if tensor is not None and 0 < len(plain) < len(uses) and [*tensor.shape] == [*tensor.shape[:1]] * 2:
+            name = f"{value.name}/copy"
+            copy = ir.val(name, const_value=ir.tensor(tensor.numpy(), name=name))
+            graph.register_initializer(copy)
+            for node, at in plain:
+                node.replace_input_with(at, copy)
 
 
 def _simplify(model: ir.Model) -> None:

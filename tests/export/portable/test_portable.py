@@ -13,8 +13,9 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 
-from mamba3_export import ExportError, export_onnx
+from mamba3_export import ExportError, export, export_onnx
 from mamba3_export.onnx import loops, portable
 from mamba3_runtime import Runtime
 from mamba3_runtime.bundle.folder import Bundle
@@ -142,6 +143,17 @@ def in_openvino(openvino, path, calls):
 @CASES
 def test_in_openvino(bundle, batch, frames, openvino):
     assert_matches(functools.partial(in_openvino, openvino), bundle(), batch, frames)
+
+
+def test_a_square_matrix_that_is_used_both_ways_round(openvino, tmp_path):
+    def function(m, x):
+        h = m.square(x)
+        return m.mixer(m.narrow(h.tanh() @ m.square.weight + h))
+
+    torch.manual_seed(0)
+    module = causal.Net(function, (-1, 64), square=torch.nn.Linear(64, 64), narrow=torch.nn.Linear(64, 8))
+    bundle = export(module, tmp_path / "square", module.example(1, 20))
+    assert_matches(functools.partial(in_openvino, openvino), bundle, 1, 25)
 
 
 @pytest.fixture(scope="module")
