@@ -136,8 +136,13 @@ def export_checkpoint(
 
     def load() -> tuple[Exportable, Tokenizer | None]:
         _log.info("Loading %s", source)
-        model = load_language_model(source, None if dtype is None else DTYPES[dtype], a_activation)
         earlier = Bundle(source).manifest.quantization if is_bundle(source) else None
+        in_place = Path(source).expanduser().resolve() == Path(path).expanduser().resolve()
+        if in_place and quantize and not earlier:
+            raise ValueError(
+                f"quantising {source} in place would lose its original weights: give another folder"
+            )
+        model = load_language_model(source, None if dtype is None else DTYPES[dtype], a_activation)
         if adapter is not None and earlier:
             raise ValueError(
                 f"{source} is quantised, and rounding again would lose much of a merged adapter: load the "

@@ -70,9 +70,10 @@ class Base(NamedTuple):
 
     linears: Mapping[str, tuple[int, ...]]  # each linear layer's (outputs, inputs)
     tied: Collection[str]  # the names of the weights that several layers share
-    a_activation: str
+    a_activation: str  # "" if it is not known, as for a bundle whose layers carry no state
     sample: Callable[[str], list[float]]  # a weight's values at `sample_places`; none for an unknown name
     quantization: str = ""  # "int8" or "int4" if it is quantised; `sample` then gives dequantised values
+    quantized: Collection[str] = ()  # the names of the matrices that are
 
 
 Contents = tuple[dict[str, np.ndarray], dict[str, str]]  # of a weights file: tensors and metadata
@@ -166,7 +167,7 @@ def _check_stamp(record: Mapping[str, str], base: Base) -> None:
     version, _, form = record.get(STAMP, f"{FORMAT_VERSION} {base.a_activation}").partition(" ")
     if version != str(FORMAT_VERSION):
         raise ValueError(f"its format version is {version}, not {FORMAT_VERSION}; upgrade mamba3-runtime")
-    if form != base.a_activation:
+    if base.a_activation not in (form, ""):
         raise ValueError(f"it was trained with a_activation {form}; load the model with the same")
 
 
@@ -179,7 +180,8 @@ def _changed_weight(record: Mapping[str, str], base: Base, slack: float = 0) -> 
         for name, values in json.loads(record.get(BASE, "{}")).items():
             found = list(zip_longest(own := base.sample(name), values, fillvalue=math.nan))
             is_matrix = name.removesuffix(".weight") in base.linears or name.endswith("embedding.weight")
-            if is_matrix and math.hypot(*(x - y for x, y in found)) < slack * math.hypot(*own):
+            allowed = slack * math.hypot(*own) if is_matrix or name in base.quantized else 0
+            if math.hypot(*(x - y for x, y in found)) < allowed:
                 continue
             if not all(math.isclose(x, y, rel_tol=0.005, abs_tol=1e-7) for x, y in found):
                 return name

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 from mamba3_export import ExportError, export, export_checkpoint, export_triton, load_weights, verify
 from mamba3_export.onnx import quantized
+from mamba3_export.trace.exportable import LanguageModel
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.quantizer import float_weights, quantize_language_model
 from mamba3_plugins.quantized import PARTS
@@ -102,6 +103,22 @@ def test_graphs_are_reused_with_their_quantisation_and_the_model_is_left(bundle,
 def test_refusals(bundle, options, message, mamba3, tmp_path):
     code, _, err = mamba3("export", bundle, "-o", tmp_path / "new", *options)
     assert code == 1 and message in err and not any(tmp_path.iterdir())
+
+
+def test_a_bundle_is_not_quantised_over_its_own_weights(mamba3, tmp_path):
+    path = shutil.copytree(golden_bundle("siso"), tmp_path / "bundle")
+    (tmp_path / "link").symlink_to(path)
+    for options in (["--quantize", "int4"], ["--graphs-from", golden_bundle("siso", "f32", "int4")]):
+        code, _, err = mamba3("export", path, "-o", tmp_path / "link", *options)
+        assert code == 1 and "give another folder" in err
+        assert (path / WEIGHTS).read_bytes() == (golden_bundle("siso") / WEIGHTS).read_bytes()
+
+
+def test_scales_stay_positive_when_a_quantised_model_is_stored_as_f16():
+    model, _ = golden("siso")
+    model.backbone.embedding.weight.data[-1] = 0
+    stored = LanguageModel(quantize_language_model(model, "int8"), "f16").weights
+    assert stored["backbone.embedding.weight.scales"].min() > 0
 
 
 def test_its_weights_load_into_the_class_widened(bundle):

@@ -1,12 +1,15 @@
 """The linear layers of a user's module in 8 and 4 bits."""
 
+import copy
 import shutil
+import warnings
 
 import pytest
 import torch
 from torch import nn
 
 from mamba3_export import ExportError, build, export, load_weights, save_weights, verify
+from mamba3_finetune import add_lora, save_adapter
 from mamba3_runtime import Runtime
 from mamba3_runtime.bundle.manifest import read_manifest
 from tests import standin
@@ -50,6 +53,27 @@ def test_saving_weights_quantises_them_without_tracing_and_leaves_the_module(tmp
         )
 
 
+def adapted(module, folder):
+    add_lora(module := copy.deepcopy(module), 2, targets=["mixer.in_proj"])
+    nn.init.normal_(module.mixer.in_proj.lora_B.weight)
+    save_adapter(module, folder)
+    return module
+
+
+def test_an_adapter_of_the_original_warns_only_if_a_matrix_is_really_another(tmp_path):
+    module = quantized.make()
+    module.bare = nn.Parameter(module.bare)  # of no nn.Linear, like attention's in_proj_weight
+    adapted(module, tmp_path / "own")
+    module.bare.data.neg_()
+    adapted(module, tmp_path / "other")
+    with Runtime.load(quantized.bundle(), device="cpu") as runtime:
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            runtime.load_adapter("own", tmp_path / "own")
+        with pytest.warns(UserWarning, match="other base weights: bare differs"):
+            runtime.load_adapter("other", tmp_path / "other")
+
+
 @pytest.mark.large
 @pytest.mark.parametrize(("dtype", "mode"), [("f32", "int4"), ("bf16", "int8"), ("f16", "int4")])
 @pytest.mark.parametrize("library", ["tensorrt", "tensorrt_rtx"])
@@ -88,6 +112,11 @@ def test_fixed_shapes_with_a_tied_table_and_attention(tmp_path):
     load_weights(module, path)
     with Runtime.load(path, device="cpu") as runtime, runtime.open() as stream:
         assert error(stream.feed(ids[0].numpy()), module(ids)[0]) < 1e-4
+        want = adapted(module, tmp_path / "adapter")(ids)[0]
+        runtime.load_adapter("a", tmp_path / "adapter")  # though the manifest lists no layer to compare with
+        assert (
+            error(runtime.open(adapter="a").feed(ids[0].numpy()), want) < 1e-4 < error(module(ids)[0], want)
+        )
 
 
 @pytest.mark.large

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 import torch
 
 from mamba3_model import Mamba3LM
-from mamba3_model.checkpoint.quantizer import float_weights, stored_tensors
+from mamba3_model.checkpoint.quantizer import float_weights, least_scale, stored_tensors
 from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.quantized import quantization_of, quantized_weights
 from mamba3_model.streaming.analysis import DTYPES, ModuleAnalysis, own_dtype
@@ -70,7 +70,9 @@ class LanguageModel(Exportable):
         tensors = {name: x.cpu() for name, x in model.state_dict().items()}
         packings = {name: x.packing for name, x in quantized_weights(model).items()}
         stored = Mamba3LM.from_weights(config, tensors, DTYPES[dtype], packings)
-        weights, packed = float_weights(stored), quantized_weights(stored)
+        for matrix in (packed := quantized_weights(stored)).values():  # f16 may have rounded a scale to 0
+            matrix.scales = matrix.scales.clamp(min=least_scale(matrix.dtype))
+        weights = float_weights(stored)
         uses = [Use(layer.name, index) for index, layer in enumerate(manifest.layers)]
         copy = Mamba3LM.from_weights(config, weights, torch.float32).eval()
         super().__init__(ExplicitState(copy, uses, "input_ids", self._forward), weights, manifest)

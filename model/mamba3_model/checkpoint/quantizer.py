@@ -64,12 +64,17 @@ def quantize(weight: Tensor, packing: Packing) -> QuantizedWeight:
     return QuantizedWeight(packing, codes, scales, weight[packed:].clone() if packing.tail else None)
 
 
+def least_scale(dtype: torch.dtype) -> float:
+    """The scale of a block of zeros, since TensorRT refuses a scale of 0."""
+    return 2.0**-24 if dtype == torch.float16 else 2.0**-100
+
+
 def _quantize_rows(rows: Tensor, packing: Packing) -> tuple[Tensor, Tensor]:
     zero, top = packing.zero, packing.highest - packing.zero
     padding = packing.blocks * packing.block - packing.columns
     blocks = F.pad(rows.float(), (0, padding)).unflatten(1, (packing.blocks, packing.block))
     unclipped = torch.maximum(blocks.amax(-1, keepdim=True) / top, blocks.amin(-1, keepdim=True) / -zero)
-    least = 2.0**-24 if rows.dtype == torch.float16 else 2.0**-100  # TensorRT refuses a scale of 0
+    least = least_scale(rows.dtype)
 
     def steps(scales: Tensor) -> Tensor:
         return (blocks / scales).round_().clamp_(-zero, top)

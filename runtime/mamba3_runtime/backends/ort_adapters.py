@@ -55,7 +55,7 @@ def describe(manifest: Manifest, weights: Any) -> Base:
 
     forms = {layer.shape.a_activation for layer in manifest.layers if layer.shape}
     mode = manifest.quantization.mode if manifest.quantization else ""
-    return Base(linears, tied, "+".join(sorted(forms)), sample, mode)
+    return Base(linears, tied, "+".join(sorted(forms)), sample, mode, packings)
 
 
 def _weight_at(place: int, packing: Packing, parts: Mapping[str, np.ndarray]) -> float:
