@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 from mamba3_export import ExportError, build, export, load_weights, save_weights, verify
 from mamba3_runtime import Runtime
@@ -17,6 +18,7 @@ from mamba3_runtime.bundle.engines import GRAPH, Limits, input_shapes
 from mamba3_runtime.bundle.folder import Bundle
 from tests import standin
 from tests.modules import networks
+from tests.modules.causal import Net, offline
 from tests.modules.networks import CASES
 from tests.modules.zoo import Chain
 from tests.support import ROOT, error
@@ -86,6 +88,35 @@ def test_the_real_builder(name, tmp_path):
     script = ROOT / "tests/export/tensorrt/with_rtx.py"
     printed = subprocess.check_output([sys.executable, script, "standard", tmp_path, networks.bundle(name)])
     assert b"passed" in printed
+
+
+def tagged(m, x):
+    h, last = m.gru(m.mixer(x + m.positions[: x.shape[1]]))
+    start = m.start.expand(2, x.shape[0], 4).contiguous()
+    y, (hidden, cell) = m.lstm(h.transpose(0, 1), (start, -start))
+    y = m.rnn(y)[0].transpose(0, 1)
+    return y, (y * y.softmax(1)).sum(1), torch.cat([last, hidden, cell]).transpose(0, 1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bound"),
+    [("f32", 1e-4), *(pytest.param(x, 3e-2, marks=pytest.mark.large) for x in ("f16", "bf16"))],
+)
+def test_recurrent_layers_and_a_table_of_positions_on_whole_sequences(dtype, bound, tmp_path):
+    torch.manual_seed(0)
+    layers = {
+        "gru": nn.GRU(8, 4, 2, batch_first=True, bidirectional=True),
+        "lstm": nn.LSTM(8, 4, bias=False, bidirectional=True),
+        "rnn": nn.RNN(8, 8),
+    }
+    module = Net(tagged, (-1, 8), positions=torch.randn(512, 8), start=torch.randn(2, 1, 4), **layers).eval()
+    bundle = export(module, tmp_path / "bundle", module.example(1, 16), whole_sequence=True, dtype=dtype)
+    with Runtime.load(bundle, device="cpu") as runtime:
+        for time in (1, 37, 512):
+            got = runtime.open().feed({"x": (x := module.example(1, time)[0].numpy())})
+            assert all(error(got[name], want) < bound for name, want in offline(module, x).items())
+        with pytest.raises(RuntimeError, match=r"failed on input 'x' of 513 frames: .*512"):
+            runtime.open().feed(np.ones((513, 8)))
 
 
 def test_float32_around_a_narrow_layer_is_not_rounded():

@@ -174,6 +174,26 @@ def _divides(count: int, size: Any) -> bool:
     return statically_known_true(size % count == 0)
 
 
+def _recurrent_layers(kind: str, input: Any, initial: Any, weights: Any, *options: Any) -> Any:
+    """Each layer and direction as our operator, since the default freezes the length of some."""
+    if not isinstance(options[0], bool) or len(weights) // options[1] // (1 + options[4]) % 2:
+        return getattr(torch, kind)(input, initial, weights, *options)  # a packed sequence, or proj_size
+    has_biases, layers, _, _, bidirectional, batch_first = options
+    h, c = initial if kind == "lstm" else (initial, initial)
+    x, count, finals = input.transpose(0, 1) if batch_first else input, 4 if has_biases else 2, list[Any]()
+    for _ in range(layers):
+        directions = []
+        for backwards in range(1 + bidirectional):
+            own = list(weights[(index := len(finals)) * count :][:count])
+            own += [] if has_biases else [own[0].new_zeros(len(own[0]))] * 2
+            y, cell = recurrent.OPERATOR(kind, x.flip(0) if backwards else x, h[index], c[index], own)
+            directions.append(y.flip(0) if backwards else y)
+            finals.append((y[-1], cell))
+        x = torch.cat(directions, 2)
+    states = [torch.stack(parts) for parts in zip(*finals, strict=True)]
+    return x.transpose(0, 1) if batch_first else x, *states[: 1 + (kind == "lstm")]
+
+
 def _spelt_out(func: Any, *args: Any, **kwargs: Any) -> Any:
     """With Fourier transforms as matrix products, as when streaming. The default `istft` does not load."""
     result = SPELLINGS[func.__name__](*args, **kwargs)
@@ -196,6 +216,7 @@ _REWRITES: dict[Any, Any] = {
     torch.istft: partial(_spelt_out, torch.istft),
     torch.angle: _angle,
     torch.Tensor.angle: _angle,
+    **{getattr(torch, x): partial(_recurrent_layers, x) for x in ("gru", "lstm", "rnn_tanh", "rnn_relu")},
     F.interpolate: _interpolate,
     F.max_pool1d: _max_pool1d,
     F.adaptive_avg_pool1d: partial(_adaptive_avg_pool, axes=1),

@@ -130,7 +130,14 @@ class OrtBackend(Backend):
         if self.manifest.kind == LANGUAGE_MODEL:
             feeds["positions"] = batch.positions
         advance = self._advance_adapted if self.is_adapted(batch) else self._advance
-        return dict(zip(self._outputs, advance(feeds, batch.slots), strict=True))
+        try:
+            return dict(zip(self._outputs, advance(feeds, batch.slots), strict=True))
+        except Exception as error:  # ONNX Runtime's errors share no narrower base class
+            if not self.manifest.whole_calls:
+                raise
+            raise RuntimeError(  # such as one that is longer than a table of positions
+                f"the module failed on input {self._timed_input!r} of {max(batch.lengths)} frames: {error}"
+            ) from error
 
     def _advance_adapted(self, feeds: dict[str, np.ndarray], slots: list[int]) -> list[np.ndarray]:
         adapted, adapters = self._adapted, [self.slot_adapters.get(slot, 0) for slot in slots]

@@ -64,7 +64,6 @@ def nested(x):
 
 
 def test_the_guards_of_a_nested_trace_are_let_through(tmp_path):
-    """A GRU has one too, and takes far longer to export."""
     torch.manual_seed(0)
     module = Chain(lambda m, x: m.mixer(nested(x)))
     with Runtime.load(export(module, tmp_path, X, whole_sequence=True), device="cpu") as runtime:
