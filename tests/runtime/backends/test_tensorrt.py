@@ -36,8 +36,8 @@ def target(request):
         for target in on_both(dtype)
     ],
 )
-def test_golden_cases_in_16_bits(target, case):
-    conformance.test_golden_cases_match_whole_and_in_pieces(target, case)
+def test_golden_cases_in_16_bits(target, case, request):
+    conformance.test_golden_cases_match_whole_and_in_pieces(target, case, request)
 
 
 @pytest.mark.parametrize("target", on_both("f32", "tensorrt_rtx"))
