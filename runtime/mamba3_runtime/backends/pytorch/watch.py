@@ -55,6 +55,8 @@ class Watch:
         return (
             list(map(id, chain(*self._tables))),
             list(map(Tensor.data_ptr, self._tensors)),
+            list(map(Tensor.stride, self._tensors)),  # `x.data = x.data.T` keeps the address
+            list(map(Tensor.numel, self._tensors)),  # and so does a slice
             list(chain(*filter(None, self._hooks))),
             [mixer.shape for mixer in self._mixers],
         )
@@ -63,5 +65,6 @@ class Watch:
         return [x if type(x := own.get(name)) in _SCALARS else _place(x) for own, name in self._attributes]
 
 
-def _place(x: Any) -> tuple[int, int]:
-    return id(x), x.data_ptr() if isinstance(x, Tensor) and x.layout is torch.strided else 0
+def _place(x: Any) -> tuple[Any, ...]:
+    is_dense = isinstance(x, Tensor) and x.layout is torch.strided
+    return (id(x), x.data_ptr(), x.shape, x.stride()) if is_dense else (id(x),)
