@@ -22,7 +22,7 @@ class Net(nn.Module):
         super().__init__()
         self.function, self.shape, self.time_axis = function, shape, shape.index(-1) + 1
         for name, part in ({"mixer": layer()} | parts).items():
-            self.register_buffer(name, part) if torch.is_tensor(part) else self.add_module(name, part)
+            self.register_buffer(name, part) if type(part) is torch.Tensor else setattr(self, name, part)
 
     def mix(self, x):
         """A residual layer on (batch, channels, time)."""
@@ -171,6 +171,46 @@ def _joined(m, x):
     return h, h.sum(2) / h.shape[2]
 
 
+def _attentive(m, x):
+    """Attention pooling, as a product and a sum. The scores come later than the frames that they weigh."""
+    h = m.mix(x)
+    scores = 30 * m.conv(h)
+    each, one = F.softmax(scores, dim=-1), scores[:, 0].masked_fill(x[:, 0] < 0, -torch.inf).softmax(1)
+    return (each * h).sum(2), (h * one.unsqueeze(1)).mean(2), (each * h * h).sum((1, 2)), scores.logsumexp(2)
+
+
+def _contracted(m, x):
+    """The same, and other sums over time, as matrix products."""
+    h = m.mixer(m.conv(x).transpose(1, 2))
+    weights = m.score(h).softmax(1)
+    heads = h.unflatten(2, (2, 4)).transpose(1, 2).flatten(0, 1)
+    folded = torch.bmm(weights.transpose(1, 2).reshape(-1, 1, h.shape[1]), heads)
+    return (
+        weights.transpose(1, 2) @ h,
+        torch.einsum("...t, ...td -> ...d", weights[..., 0], h),
+        folded.reshape(x.shape[0], 8),
+        h.transpose(1, 2).matmul(h) / h.shape[1],
+    )
+
+
+def _queried(m, x):
+    """Learned queries attend to all frames."""
+    h, queries = m.mixer(x), m.queries.expand(x.shape[0], -1, -1)
+    plain = F.scaled_dot_product_attention(queries[:, None], h[:, None], h[:, None])
+    return m.attention(queries, h, h)[0], plain[:, 0]
+
+
+def _prefixed(m, x):
+    """Learned frames before a convolution, and learned tokens before a layer."""
+    h = m.conv(torch.cat([m.start.expand(x.shape[0], -1, -1), x], 2)).transpose(1, 2)
+    h = m.mixer(torch.cat([m.tokens.repeat(x.shape[0], 1, 1), h], dim=1))
+    return h[:, 3:], h.mean(1)
+
+
+def _learned(*shape):
+    return nn.Parameter(torch.randn(shape))
+
+
 def _after(*parts, shape=(8, -1)):
     return lambda: Net(
         lambda m, x: m.mix(m.parts(x)), shape, parts=nn.Sequential(*(part() for part in parts))
@@ -234,6 +274,14 @@ SPELLINGS = {
         lambda m, x: (m.mixer((y := m.lstm(m.conv(x).transpose(1, 2)))[0]), y[1][0][0], y[1][1][1]),
         conv=nn.Conv1d(8, 8, 3, padding=1),
         lstm=nn.LSTM(8, 12, 2, proj_size=8, batch_first=True),
+    ),
+    "attentive": lambda: Net(_attentive, conv=nn.Conv1d(8, 8, 3, padding=1)),
+    "contracted": lambda: Net(_contracted, conv=nn.Conv1d(8, 8, 4, 2), score=nn.Linear(8, 2)),
+    "queried": lambda: Net(
+        _queried, (-1, 8), queries=_learned(1, 3, 8), attention=nn.MultiheadAttention(8, 2, batch_first=True)
+    ),
+    "prefixed": lambda: Net(
+        _prefixed, conv=nn.Conv1d(8, 8, 3, 2), start=_learned(1, 8, 2), tokens=_learned(1, 3, 8)
     ),
     "joined": lambda: Net(_joined),
     "in_place": lambda: Net(_in_place, conv=nn.Conv1d(8, 8, 3)),

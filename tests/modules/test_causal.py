@@ -136,6 +136,74 @@ def test_a_running_mean_is_the_result_so_far():
         assert error(got["verdict"], offline(module, x[:end])["verdict"]) < 1e-4
 
 
+def test_attention_pooling_is_the_result_so_far():
+    module, stream = causal.make("queried"), live("queried").open()
+    x = module.example(1, 70)[0].numpy()
+    for end in (1, 2, 40, 70):
+        got = stream.feed({"x": x[stream.length : end]})
+        assert max(error(got[name], want) for name, want in offline(module, x[:end]).items()) < 1e-4
+
+
+def test_a_result_over_all_of_time_states_its_delay():
+    assert [spec.delay for spec in live("attentive").outputs] == [1] * 4
+    assert [spec.delay for spec in live("queried").outputs] == [0] * 2
+    assert [spec.delay for spec in live("contracted").outputs] == [0] * 4  # its convolution has no padding
+    assert live("prefixed").outputs[1].delay >= 6  # three tokens, at a stride of 2
+
+
+def test_a_live_module_follows_a_token_that_started_as_zeros():
+    def function(m, x):
+        return m.mixer(torch.cat([m.token.expand(x.shape[0], -1, -1), x], 1))[:, 1:]
+
+    torch.manual_seed(0)
+    module = Net(function, (-1, 8), token=nn.Parameter(torch.zeros(1, 1, 8)))
+    runtime = Runtime.from_module(module, module.example(1, 20))
+    nn.init.normal_(module.token)
+    assert_streams(module, runtime)
+
+
+def test_a_token_after_the_sequence_is_named():
+    def function(m, x):
+        return m.mixer(torch.cat([x, m.token.expand(x.shape[0], -1, -1)], 1))[:, -1]
+
+    module = Net(function, (-1, 8), token=nn.Parameter(torch.ones(1, 1, 8)))
+    with pytest.raises(ValueError, match="a token after the sequence"):
+        Runtime.from_module(module, module.example(1, 20))
+
+
+def gated(branch):
+    torch.manual_seed(0)
+    return Net(lambda m, x: m.mixer(x + m.gate * branch(x)), (-1, 8), gate=nn.Parameter(torch.zeros(8)))
+
+
+def test_a_live_module_follows_a_branch_that_started_switched_off():
+    module = gated(lambda x: F.pad(x, (0, 0, 1, -1)))
+    runtime = Runtime.from_module(module, module.example(1, 20))
+    assert not module.gate.any()
+    nn.init.normal_(module.gate)
+    assert_streams(module, runtime)
+
+
+def test_a_live_module_warns_of_a_branch_that_will_not_stream_once_trained():
+    module = gated(lambda x: x.flip(1))
+    with pytest.warns(UserWarning, match="once training changes 'gate'.*flip over time"):
+        Runtime.from_module(module, module.example(1, 20))
+
+
+def test_an_input_for_each_call_as_the_first_token():
+    class Conditioned(Net):
+        def forward(self, x, goal):
+            return self.mixer(torch.cat([goal[:, None], x], 1))
+
+    torch.manual_seed(0)
+    module, x, goals = Conditioned(None), torch.randn(2, 20, 8), torch.randn(2, 8)
+    runtime = Runtime.from_module(module, (x, goals))
+    streams = runtime.open(), runtime.open()
+    pieces = [runtime.feed_stacked(streams, {"x": part, "goal": goals})["output"] for part in x.split(7, 1)]
+    pieces.append(np.stack([stream.flush()["output"] for stream in streams]))
+    assert error(np.concatenate(pieces, 1), module(x, goals).detach()) < 1e-4
+
+
 def test_only_a_bundle_with_framing_has_the_new_format():
     paths = causal.bundle("denoiser"), zoo.bundle("policy")
     assert [json.loads((path / "manifest.json").read_text())["format_version"] for path in paths] == [2, 1]
@@ -279,6 +347,9 @@ REFUSED = {
     r"a flip over time": lambda m, h: h.flip(2),
     r"attention": lambda m, h: h @ (h.transpose(1, 2) @ h).softmax(-1),
     r"attention over time: softmax": lambda m, h: h.softmax(2),
+    r"of attention over time: softmax": lambda m, h: h * h.softmax(2),
+    r"feeds earlier frames, which is not causal: add": lambda m, h: h + (h * h.softmax(2)).sum(2, True),
+    r"a token after the sequence.*cat": lambda m, h: torch.cat([h, m.token.expand(h.shape[0], 8, 1)], 2),
     r"bidirectional.*gru in both": lambda m, h: m.both(h.permute(2, 0, 1))[0].permute(1, 2, 0),
     r"depends on the end of the sequence: pad": lambda m, h: F.pad(h, (1, 0), "circular"),
     r"indexing of the first frame": lambda m, h: h - h[..., :1],
@@ -296,6 +367,7 @@ def test_what_cannot_stream_is_named(cause):
         "conv": nn.Conv1d(8, 8, 3),
         "both": nn.GRU(8, 4, bidirectional=True),
         "table": nn.Embedding(5000, 8),
+        "token": nn.Parameter(torch.zeros(1)),
     }
     module = Net(lambda m, x: m.mix(REFUSED[cause](m, m.conv(x))), **parts)
     with pytest.raises(ValueError, match=cause):

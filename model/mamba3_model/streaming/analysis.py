@@ -42,7 +42,7 @@ class SizeRefused(NotStreamable):
 
 
 class NotCausal(NotStreamable):
-    """An earlier frame depends on all the later ones."""
+    """A result depends on all the later frames, or on where the sequence ends."""
 
 
 @contextmanager

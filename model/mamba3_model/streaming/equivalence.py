@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import logging
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +32,7 @@ from mamba3_model.streaming.signature import Signature, Tensors, TimeAxis
 from mamba3_model.streaming.tolerance import Tolerance, check_finite, check_independent, difference, perturb
 
 _STREAMS = 3
+_DORMANT = 1e-4  # a parameter that is nowhere larger may hide what it multiplies from the checks
 _log = logging.getLogger("mamba3_runtime")
 
 
@@ -40,11 +43,19 @@ def analyze(
     whole_sequence: bool,
     fixed_shapes: bool = False,
     time_axis: TimeAxis = None,
+    *,
+    randomised: Sequence[str] = (),
 ) -> ModuleAnalysis:
-    """Analyse a module, and raise NotStreamable, naming the cause, unless it can run as the result says."""
+    """Analyse a module, and raise NotStreamable, naming the cause, unless it can run as the result says.
+
+    The parameters that `randomised` names are given random values in the copy that is checked.
+    """
 
     def attempt(axis: TimeAxis) -> ModuleAnalysis:
         analysis = ModuleAnalysis(module, example_inputs, dtype, whole_sequence, fixed_shapes, axis)
+        generator = torch.Generator().manual_seed(0)
+        for name in randomised:
+            analysis.module.get_parameter(name).normal_(0, 0.1, generator=generator)
         _complete(analysis)
         return analysis
 
@@ -75,6 +86,25 @@ def analyze(
                     f"it works with time_axis={axis}, so pass that. As it is, {error}"
                 ) from error
             raise
+
+
+def analyze_live(module: nn.Module, *arguments: Any) -> ModuleAnalysis:
+    """`analyze` for a module that may be trained afterwards, which wakes branches that start at zero."""
+    dormant = [
+        name
+        for name, x in module.named_parameters()
+        if x.is_floating_point() and not name.endswith("bias") and (x.detach().abs() <= _DORMANT).all()
+    ]
+    attempt = partial(analyze, module, *arguments)
+    try:
+        return attempt(randomised=dormant)
+    except NotStreamable as error:
+        if not dormant:
+            raise
+        cause = str(error)
+    analysis, names = attempt(), ", ".join(map(repr, dormant[:3])) + " or others" * (len(dormant) > 3)
+    warnings.warn(f"The module streams now, but may not once training changes {names}: {cause}", stacklevel=4)
+    return analysis
 
 
 def _complete(analysis: ModuleAnalysis) -> None:

@@ -14,6 +14,7 @@ from mamba3_model.layers.interception import intercepted
 from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.analysis import ModuleAnalysis
 from mamba3_model.streaming.diagnosis import distance, kind_of
+from mamba3_model.streaming.replay.attention import Weighted
 from mamba3_model.streaming.replay.framing import Framer, refusal
 from mamba3_model.streaming.replay.recording import LAYER, Call
 from mamba3_model.streaming.replay.timeline import Summary, Timed
@@ -100,6 +101,8 @@ def _cause(analysis: ModuleAnalysis, framer: Framer, bound: float) -> str:
     def differs(call: Call) -> bool:
         first, second = (half[call.results[0]] for half in halves)
         want = base.values[call.results[0]]
+        if isinstance(first, Weighted):
+            return False
         if isinstance(first, Timed):
             layout = first.layout
             if first.padding or layout.batch == layout.axis:

@@ -17,10 +17,12 @@ from mamba3_model.streaming.analysis import WHOLE_SEQUENCE, ModuleAnalysis, NotC
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.diagnosis import kind_of
 from mamba3_model.streaming.explicit_state import ExplicitState
-from mamba3_model.streaming.replay.program import FEEDS_BACK, CallFailed, Program, as_output
+from mamba3_model.streaming.replay.framewise import FEEDS_BACK
+from mamba3_model.streaming.replay.program import CallFailed, Program, as_output
 from mamba3_model.streaming.replay.recording import LAYER
 from mamba3_model.streaming.replay.survey import Survey
 from mamba3_model.streaming.replay.timeline import Layout, Piece, Span, Summary, Timed
+from mamba3_model.streaming.replay.windows import TRAILING
 from mamba3_model.streaming.signature import Tensors, describe
 from mamba3_plugins.state import StateSpec
 from mamba3_plugins.tensors import PADDING, Framing, Rate, TensorSpec
@@ -133,7 +135,7 @@ class Framer:
                 return self.program.replay(self._analysis.module, given, state, self.program.constants, True)
         except CallFailed as failure:
             error = refusal(f"{failure.kind or kind_of(failure.call.name)}: {failure.call.where}")
-            raise NotCausal(error) if failure.kind == FEEDS_BACK else error from failure
+            raise NotCausal(error) if failure.kind in (FEEDS_BACK, TRAILING) else error from failure
 
     def _dry_run(self) -> tuple[Piece, dict[str, Any]]:
         """One hop, which shows the state that is needed, and each output with its delay."""
@@ -176,7 +178,8 @@ class Framer:
                 raise NotStreamable(
                     f"output {name!r} must start with the batch axis, and be named like no input"
                 )
-            return describe(name, x, per_token=False)
+            delay = max(map(self._flush, self._spans({name: value})), default=0)
+            return replace(describe(name, x, per_token=False), delay=delay)
         layout, hop = value.layout, self.program.hop
         if (layout.batch, layout.axis, layout.shape[0]) != (0, 1, 1) or name in self.program.inputs:
             raise NotStreamable(f"output {name!r} must start with the batch axis, and be named like no input")
@@ -185,7 +188,11 @@ class Framer:
 
     def _by_hop(self, spec: TensorSpec) -> TensorSpec:
         layout = self.program.layouts.get(self.program.outputs[spec.name])
-        return replace(spec, rate=Rate(self.program.hop, 0, layout.frames, 0)) if layout else spec
+        return (
+            replace(spec, rate=Rate(self.program.hop, 0, layout.frames, 0))
+            if layout
+            else replace(spec, delay=0)
+        )
 
 
 def refusal(cause: str, fault: str = "") -> NotStreamable:

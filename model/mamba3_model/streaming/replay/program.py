@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Hashable
-from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mamba3_model.streaming.replay import recurrent, totals, windows
-from mamba3_model.streaming.replay.recording import LAYER, Call, Part, Ref, leaves, map_leaves, tensors_of
+from mamba3_model.streaming.replay import attention, recurrent, totals, windows
+from mamba3_model.streaming.replay.attention import Weighted
+from mamba3_model.streaming.replay.framewise import MAKERS, carry_softmax, frame_by_frame
+from mamba3_model.streaming.replay.recording import LAYER, Call, Part, Recording, Ref, leaves, map_leaves
 from mamba3_model.streaming.replay.survey import Survey
-from mamba3_model.streaming.replay.timeline import Layout, Opening, Piece, Size, Summary, Timed, Unsupported
+from mamba3_model.streaming.replay.timeline import Piece, Size, Summary, Timed, Unsupported, Zeros, filled
 from mamba3_model.streaming.signature import Tensors
 from mamba3_plugins.tensors import PADDING
 
-FEEDS_BACK = "a mean or other pooling over time that feeds earlier frames, which is not causal"
 Constants = dict[Hashable, Tensor]
-_RULES = windows.RULES | totals.RULES | recurrent.RULES
-# Calls that only move values, so padding can wait for a later window.
-_MOVES = {"transpose", "permute", "movedim", "swapaxes", "unsqueeze", "getitem", "reshape", "flatten"}
-_MOVES |= {"unflatten", "contiguous", "clone", "float"}
-_MAKERS = {"zeros", "ones", "full", "empty"}
-# Calls that may be given the length as a size. In any other it would be a value, or a place in a table.
-_SIZED = {"reshape", "unflatten", "expand", "broadcast_to", "repeat", "interpolate", "repeat_interleave"}
-_SIZED |= {*_MAKERS, *(f"new_{name}" for name in _MAKERS)}
+_RULES = windows.RULES | totals.RULES | attention.RULES | recurrent.RULES
 
 
 class CallFailed(Exception):
@@ -59,6 +51,7 @@ class Program:
                 self._last_use.insert(0, set(call.reads) - self._wanted)
                 self._wanted.update(call.reads)
         self.constants: Constants = {index: x for index, x in known.items() if index in self._wanted}
+        self._zeros = _zeros(base)
 
     def __call__(
         self, module: nn.Module, inputs: Tensors, state: Tensors, constants: Constants
@@ -105,6 +98,10 @@ class Program:
                 if not keep:
                     raise
                 raise CallFailed(call, "") from error
+            if results is NotImplemented or (
+                isinstance(results, Weighted) and call.results[0] in self.outputs.values()
+            ):
+                raise CallFailed(self._softmax_before(call), "")
             values.update(zip(call.results, results if isinstance(results, list) else [results], strict=True))
             for index in () if keep else done:
                 del values[index]
@@ -117,7 +114,20 @@ class Program:
             return totals.arange(piece, outs[0], *args, **kwargs)
         if call.name in ("div", "truediv") and [*map(type, args)] == [Summary, Size] and not kwargs:
             return totals.divide_by_length(piece, *args)
-        rule = _RULES.get(call.name) if any(isinstance(x, Timed) for x in leaves(first)) else None
+        if any(isinstance(x, Weighted) for x in leaves((args, kwargs))):
+            if not outs[0] and (total := attention.WEIGHTED_RULES.get(call.name)):
+                return total(piece, None, *args, **kwargs)
+            return carry_softmax(piece, call, outs, (args, kwargs))
+        if call.name in windows.CONCATENATIONS and outs[0] and args:
+            blank = [ref.index in self._zeros for ref in call.arguments[0][0]]
+            parts = [
+                Zeros(x) if own and isinstance(x, Tensor) else x
+                for x, own in zip(args[0], blank, strict=True)
+            ]
+            if (result := windows.cat(piece, outs[0], parts, *args[1:], **kwargs)) is not NotImplemented:
+                return result
+        subject = args if call.name == "einsum" else first
+        rule = _RULES.get(call.name) if any(isinstance(x, Timed) for x in leaves(subject)) else None
         if rule and (result := rule(piece, outs[0], *args, **kwargs)) is not NotImplemented:
             return result
         if call.name == LAYER and isinstance(first, Timed) and not args[1].starts_fresh:
@@ -127,75 +137,35 @@ class Program:
             args = (getattr(first, "x", first), *args[1:])
         elif call.name in ("to", "type_as"):
             args = (first, *(getattr(x, "x", x) for x in args[1:]))
-        elif call.name in (*_MAKERS, "arange", "eye"):
+        elif call.name in (*MAKERS, "arange", "eye"):
             kwargs = kwargs | {"device": piece.device}
-        return _frame_by_frame(piece, call, outs, (args, kwargs))
+        return frame_by_frame(piece, call, outs, (args, kwargs))
+
+    def _softmax_before(self, call: Call) -> Call:
+        """The latest softmax that leads to this call."""
+        needed = set(call.results)
+        for earlier in reversed(self.calls):
+            if needed.intersection(earlier.results):
+                if earlier.name == "softmax":
+                    return earlier
+                needed.update(earlier.reads)
+        return call
+
+
+def _zeros(base: Recording) -> set[int]:
+    """The values that were zeros, and depend on no input, parameter or buffer."""
+    varying = {*base.inputs.values(), *(index for index, x in base.sources.items() if isinstance(x, Part))}
+    for call in base.calls.values():
+        # These read only the type of their first tensor, or of their second.
+        reads = (
+            call.reads[:1] if call.name in ("to", "type_as") else call.reads[call.name.startswith("new_") :]
+        )
+        varying.update(call.results if varying.intersection(reads) else ())
+    return {index for index, x in enumerate(base.values) if index not in varying and not x.any()}
 
 
 def _find(module: nn.Module, part: Part) -> Any:
     return reduce(getattr, part.name.split(".") if part.name else (), module)
-
-
-def _frame_by_frame(piece: Piece, call: Call, outs: list[Layout | None], arguments: Any) -> list[Any]:
-    """Any call without a rule is taken to treat each frame alone, once its inputs have the same delay."""
-    found = leaves(arguments)
-    timed = [x for x in found if isinstance(x, Timed)]
-    spans = frozenset(span for x in found if isinstance(x, Summary) for span in x.spans)
-    out = next(filter(None, outs), None)
-    opens = any(isinstance(x, Opening) for x in found)
-    if opens and (out or call.name not in ("repeat", "expand")):
-        raise Unsupported("indexing of the first frame, other than to pad with it")
-    if spans and (timed or out):
-        raise Unsupported(FEEDS_BACK)
-    if timed and not all(outs):
-        raise Unsupported("")
-    if out and out.batch is None and any(x.layout.batch is not None for x in timed[:1]):
-        raise Unsupported("a stream that depends on the others in its batch")
-    if any(isinstance(x, Size) for x in found) and (out is None or call.name not in _SIZED):
-        raise Unsupported("the length, as a value or as a place in a table")
-    if call.name in ("embedding", "getitem", "index_select") and any(
-        (x.layout.batch is None and not x.x.is_floating_point() and x is not found[0])
-        or (x.layout.batch is None and call.name == "embedding")
-        for x in timed
-    ):
-        raise Unsupported("a table of positions, which a stream would outrun")
-    moves = call.name in _MOVES and out and [x.layout.frames for x in timed] == [out.frames]
-    lag = Fraction(0)  # in hops
-    if moves:
-        lag, aligned = Fraction(timed[0].delay, timed[0].layout.frames), {id(timed[0]): timed[0]}
-    elif out:
-        settled = {id(x): piece.delayed(x) for x in timed}
-        lags = [Fraction(x.delay, x.layout.frames) for x in settled.values()]
-        grain = math.gcd(*(x.layout.frames for x in timed), *(x.frames for x in outs if x))
-        lag = Fraction(math.ceil(grain * max([*lags, Fraction(piece.least_delay(out), out.frames)])), grain)
-        aligned = {key: piece.delayed(x, int(lag * x.layout.frames)) for key, x in settled.items()}
-
-    def plain(leaf: Any) -> Any:
-        if isinstance(leaf, Size):
-            size = (leaf.per_hop + leaf.per_both * piece.streams) * piece.hops
-            return size * piece.streams if out and out.batch is None else size
-        if isinstance(leaf, Timed) and out:
-            x = aligned[id(leaf)].x
-            if leaf.layout.batch is None and out.batch is not None:
-                x = leaf.layout.collect(x, piece.streams)
-                x = out.spread(x[(slice(None), *[None] * (len(out.shape) + 1 - x.ndim))])
-            return x
-        return leaf.x if isinstance(leaf, Summary) else leaf
-
-    args, kwargs = map_leaves(plain, arguments)
-    if call.name == "repeat" and out and timed and timed[0].layout.batch is None and out.batch is not None:
-        counts = leaves(args[1:])
-        args = args[0], [1 if axis == out.batch else count for axis, count in enumerate(counts)]
-    if call.in_place:
-        args = (args[0].clone(), *args[1:])
-    result = call.function(*args, **kwargs)
-    results = [args[0]] if call.in_place else tensors_of(result)
-    padding = timed[0].padding if moves else None
-    summary = Opening if opens else Summary
-    return [
-        Timed(x, layout, int(lag * layout.frames), padding) if layout else summary(x, spans) if spans else x
-        for x, layout in zip(results, outs, strict=True)
-    ]
 
 
 def as_output(piece: Piece, value: Any) -> Tensor:
@@ -205,7 +175,7 @@ def as_output(piece: Piece, value: Any) -> Tensor:
         for span in sorted(value.spans, key=lambda span: (span.delay, span.layout.frames)):
             if span.delay >= span.layout.frames:
                 early = piece.first(span) >= piece.hops * span.layout.frames
-                x = x.masked_fill(early[(slice(None), 0, *[None] * (x.ndim - 1))], 0)
+                x = filled(x, early[(slice(None), 0, *[None] * (x.ndim - 1))], 0)
         return x
     if not isinstance(value, Timed):
         return value

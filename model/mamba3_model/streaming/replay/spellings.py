@@ -154,6 +154,33 @@ def _interpolate(
     return input
 
 
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, *more: Any, scale: Any = None, **options: Any
+) -> Any:
+    """Without a mask, since a few learned queries may pool over time."""
+    if any(isinstance(x, Tensor) or x for x in (*more, *options.values())):
+        return NotImplemented
+    return (query @ key.transpose(-1, -2) * (scale or query.shape[-1] ** -0.5)).softmax(-1) @ value
+
+
+def _cross_attention(
+    query: Tensor, key: Tensor, value: Tensor, _: int, heads: int, *args: Any, **options: Any
+) -> Any:
+    """What `nn.MultiheadAttention` calls, with (length, batch, width) inputs and no mask."""
+    weight, bias, extra_key, _, zero_key, _, out_weight, out_bias = args
+    masks = extra_key, options.get("attn_mask"), options.get("key_padding_mask")
+    if query is key or query.ndim != 3 or zero_key or any(x is not None for x in masks):
+        return NotImplemented
+    weights = [options[f"{x}_proj_weight"] for x in "qkv"] if weight is None else weight.chunk(3)
+    inputs = zip((query, key, value), weights, [None] * 3 if bias is None else bias.chunk(3), strict=True)
+    q, k, v = (F.linear(*own).unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for own in inputs)
+    shares = (q @ k.transpose(-1, -2) * q.shape[-1] ** -0.5).softmax(-1)
+    output = F.linear((shares @ v).permute(2, 0, 1, 3).flatten(2), out_weight, out_bias)
+    if not options.get("need_weights", True):
+        return output, None
+    return output, shares.mean(1) if options.get("average_attn_weights", True) else shares
+
+
 def _index(x: Tensor, axis: int, index: int | slice) -> Tensor:
     return x[(*[slice(None)] * (axis % x.ndim), index)]
 
@@ -181,6 +208,8 @@ SPELLINGS: dict[str, Callable[..., Any]] = {
     "fold": _fold,
     "diff": _diff,
     "interpolate": _interpolate,
+    "scaled_dot_product_attention": _attention,
+    "multi_head_attention_forward": _cross_attention,
     "squeeze": _squeeze,
     "view": lambda x, *shape: NotImplemented if isinstance(shape[0], torch.dtype) else x.reshape(*shape),
     "view_as": lambda x, other: x.reshape(other.shape),

@@ -14,7 +14,7 @@ from mamba3_model.streaming.analysis import FIXED_SHAPES, ModuleAnalysis, NotStr
 from mamba3_model.streaming.replay.recording import Call, Recording, Ref, leaves, map_leaves
 from mamba3_model.streaming.replay.spellings import each
 from mamba3_model.streaming.replay.timeline import Layout, Size
-from mamba3_model.streaming.replay.windows import time_index
+from mamba3_model.streaming.replay.windows import CONCATENATIONS, time_index
 from mamba3_model.streaming.signature import Tensors
 
 MAX_HOP = 1 << 14
@@ -66,7 +66,7 @@ class Survey:
     def _ratio(self, call: Call, axis: int, rank: int) -> Fraction | None:
         """Of the result's frames to the input's, for the calls that may add or drop some at the ends."""
         args, kwargs = call.arguments
-        if call.name in ("pad", "cat", "concat", "concatenate"):
+        if call.name in ("pad", *CONCATENATIONS):
             return Fraction(1)
         if call.name == "getitem":
             items, at = time_index(args[1], axis, rank)

@@ -116,6 +116,7 @@ class Padding:
     value: float = 0.0
     left: int = 0
     right: int = 0
+    prefix: Tensor | None = None  # the `left` frames before the sequence, in place of the constant
 
 
 @dataclass(frozen=True)
@@ -129,10 +130,6 @@ class Timed:
     def span(self) -> Span:
         return Span(self.layout, self.delay)
 
-    def padded(self, left: int, value: float = 0.0) -> Timed:
-        """With a constant on both sides. Any other padding must have been written."""
-        return replace(self, delay=self.delay - left, padding=self.padding or Padding(self.span, value=value))
-
 
 @dataclass(frozen=True)
 class Summary:
@@ -140,6 +137,13 @@ class Summary:
 
     x: Tensor
     spans: frozenset[Span]
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """A part of a concatenation along time that is zeros whatever the weights and inputs are."""
+
+    x: Tensor
 
 
 class Opening(Summary):
@@ -233,7 +237,7 @@ class Piece:
     def clean(self, value: Timed, fill: float = 0.0) -> Tensor:
         """The frames, with `fill` in place of garbage."""
         within = self.within(value.padding.span if value.padding else value.span)
-        return value.x if within is None else value.x.masked_fill(~value.layout.along(within), fill)
+        return value.x if within is None else filled(value.x, ~value.layout.along(within), fill)
 
     def least_delay(self, layout: Layout) -> int:
         """With less, a value could give a frame that the sequence turns out not to have."""
@@ -299,9 +303,20 @@ class Piece:
                 source = source - times * (at - end + 1).clamp(min=0)
             source = torch.minimum(source, at[-1:]).clamp(min=-history) + history
             return x.gather(layout.axis, layout.along(source.long()).expand(x.shape))
+        if padding.prefix is not None:
+            at = self.positions(layout.frames, history) - self.first(padding.span)
+            index = layout.along((at + padding.left).clamp(0, padding.left - 1).long()).expand(x.shape)
+            return torch.where(layout.along(at < 0), padding.prefix.gather(layout.axis, index), x)
         if padding.value and (within := self.within(padding.span, history)) is not None:
-            return x.masked_fill(~layout.along(within), padding.value)
+            return filled(x, ~layout.along(within), padding.value)
         return x
+
+
+def filled(x: Tensor, where: Tensor, fill: float) -> Tensor:
+    """`masked_fill`, also for the types that ONNX Runtime's `Where` lacks."""
+    if x.dtype in (torch.bool, torch.int8, torch.int16):
+        return x.int().masked_fill(where, fill).to(x.dtype)
+    return x.masked_fill(where, fill)
 
 
 def _lifted(value: Timed, streams: int) -> Timed:

@@ -15,13 +15,13 @@ from mamba3_model.streaming.replay.spellings import each
 from mamba3_model.streaming.replay.timeline import Layout, Piece, Size, Span, Summary, Timed, Unsupported
 
 
-def _accumulate(piece: Piece, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Add `x`, (streams, ...), to a total, and return that before and after.
+def accumulate(piece: Piece, x: Tensor, kept: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Add `x`, (streams, ...), to a total, or to its share `kept`, and return that before and after.
 
     What each addition rounds away is kept beside the total, or it would drift over a long stream.
     """
     name, words = piece.read("total", (2, *x.shape[1:]))
-    total, lost = words.unbind(1)
+    total, lost = (words if kept is None else words * kept[:, None]).unbind(1)
     step = x.float() + lost
     after = total + step
     piece.write(name, torch.stack([after, step - (after - total)], 1))
@@ -33,11 +33,11 @@ def _cumsum(piece: Piece, out: Layout, input: Timed, dim: int | None = None, **o
         return NotImplemented
     input = piece.delayed(input)
     sums = out.collect(piece.clean(input), piece.streams).cumsum(out.back, **options)
-    before, _ = _accumulate(piece, sums[(*[slice(None)] * (out.axis + 1), slice(-1, None))])
+    before, _ = accumulate(piece, sums[(*[slice(None)] * (out.axis + 1), slice(-1, None))])
     return Timed(out.spread(sums + before.to(sums.dtype)), out, input.delay)
 
 
-def _count(piece: Piece, span: Span) -> Tensor:
+def count_frames(piece: Piece, span: Span) -> Tensor:
     """How many frames of the sequence have come, by the end of this piece, as (streams, 1)."""
     first, end = piece.first(span), piece.end(span)
     taken = piece.hops * span.layout.frames - first
@@ -55,10 +55,10 @@ def pool(
         raise Unsupported("")
     if kind in ("sum", "mean"):
         sums = layout.collect(piece.clean(input).sum(axes, keepdim=True), piece.streams)
-        x = layout.spread(_accumulate(piece, sums)[1].to(sums.dtype))
+        x = layout.spread(accumulate(piece, sums)[1].to(sums.dtype))
         if kind == "mean":
             x = x / (
-                layout.along(_count(piece, input.span).clamp(min=1))
+                layout.along(count_frames(piece, input.span).clamp(min=1))
                 * math.prod(layout.shape[i] for i in axes)
             )
     else:
@@ -67,7 +67,7 @@ def pool(
         name, before = piece.read("extreme", tuple(layout.collect(most, piece.streams).shape[1:]))
         fresh = layout.along(piece.first(input.span) >= 0)
         most = torch.maximum(most, layout.spread(before).masked_fill(fresh, -math.inf))
-        most = most.masked_fill(layout.along(_count(piece, input.span) == 0), 0)
+        most = most.masked_fill(layout.along(count_frames(piece, input.span) == 0), 0)
         piece.write(name, layout.collect(most, piece.streams))
         x = (sign * most).to(input.x.dtype)
     result = Summary(x if keepdim else x.squeeze(axes), frozenset([input.span]))
@@ -92,13 +92,13 @@ def _spread(
     layout, mean = input.layout, pool("mean", piece, None, input, dim, True)
     axes = sorted(axis % len(layout.shape) for axis in each(dim, 1))
     width = math.prod(layout.shape[axis] for axis in axes)
-    count = _count(piece, input.span)
+    count = count_frames(piece, input.span)
     earlier = torch.minimum(count, -piece.first(input.span)).clamp(min=0)
     name, before = piece.read("mean", tuple(layout.collect(mean.x, piece.streams).shape[1:]))
     piece.write(name, layout.collect(mean.x, piece.streams))
     squares = piece.clean(replace(input, x=input.x - mean.x)).square().sum(axes, keepdim=True)
     squares = squares + (mean.x - layout.spread(before)).square() * layout.along(earlier * width)
-    total = layout.spread(_accumulate(piece, layout.collect(squares, piece.streams))[1])
+    total = layout.spread(accumulate(piece, layout.collect(squares, piece.streams))[1])
     freedom = layout.along(count * width - (int(unbiased) if correction is None else correction))
     variance = (total / freedom).masked_fill(freedom <= 0, 0)
     results = [variance.sqrt() if kind.startswith("std") else variance, mean.x][: 1 + kind.endswith("mean")]
@@ -128,7 +128,7 @@ def divide_by_length(piece: Piece, total: Summary, length: Size) -> Summary:
     spans = [span for span in total.spans if span.layout.length(piece.recorded_time) == length.recorded]
     if not spans:
         raise Unsupported("a division by the length of another value")
-    count = _count(piece, spans[0]).clamp(min=1)[(slice(None), 0, *[None] * (total.x.ndim - 1))]
+    count = count_frames(piece, spans[0]).clamp(min=1)[(slice(None), 0, *[None] * (total.x.ndim - 1))]
     return replace(total, x=total.x / count)
 
 

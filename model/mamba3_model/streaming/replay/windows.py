@@ -29,6 +29,8 @@ from mamba3_model.streaming.replay.timeline import (
 )
 from mamba3_model.streaming.replay.totals import last_frame, pool
 
+TRAILING = "a token after the sequence, which only its end would bring"
+
 
 def _recorded(size: Any) -> Any:
     return size.recorded if isinstance(size, Size) else size
@@ -37,7 +39,9 @@ def _recorded(size: Any) -> Any:
 def _with_padding(
     piece: Piece, value: Timed, left: int, right: int, mode: str = "constant", fill: float = 0.0
 ) -> Timed:
-    if value.padding and (value.padding.mode, value.padding.value, mode) != ("constant", fill, "constant"):
+    if (old := value.padding) and (
+        (old.mode, old.value, mode) != ("constant", fill, "constant") or old.prefix is not None
+    ):
         value = piece.delayed(value)
     padding = value.padding or Padding(value.span, mode, fill, max(left, 0), max(right, 0))
     return replace(value, delay=value.delay - left, padding=padding)
@@ -61,15 +65,25 @@ def _pad(piece: Piece, out: Layout, input: Timed, pad: Any, mode: str = "constan
     return piece.delayed(result) if min(left, right) < 0 else result
 
 
-def _cat(piece: Piece, out: Layout, tensors: Any, dim: int = 0, *, axis: int | None = None) -> Any:
-    """Along time, only as padding. That it is zeros, or copies of an end, is for the check to show."""
-    if (dim if axis is None else axis) % len(out.shape) != out.axis or len(tensors) == 1:
+def cat(piece: Piece, out: Layout, tensors: Any, dim: int = 0, *, axis: int | None = None) -> Any:
+    """Along time, only as padding or a prefix. The check must show that a summary copies an end."""
+    timed = [(at, x) for at, x in enumerate(tensors) if isinstance(x, Timed)]
+    if (dim if axis is None else axis) % len(out.shape) != out.axis or len(tensors) == 1 or not timed:
         return NotImplemented
-    (at, value), *others = [(at, x) for at, x in enumerate(tensors) if isinstance(x, Timed)]
+    (at, value), *others = timed
     if others:
         raise Unsupported("sequences joined along time")
-    left = sum(getattr(x, "x", x).shape[out.axis] for x in tensors[:at])
+    if any(isinstance(x, Tensor) for x in tensors[at + 1 :]):
+        raise Unsupported(TRAILING)
+    before = [getattr(x, "x", x) for x in tensors[:at]]
+    left = sum(x.shape[out.axis] for x in before)
     mode = "replicate" if any(isinstance(x, Summary) for x in tensors) else "constant"
+    if any(isinstance(x, Tensor) for x in tensors):
+        if mode != "constant" or out.batch is None:
+            raise Unsupported("")
+        value = piece.delayed(value)
+        padding = Padding(value.span, left=left, prefix=torch.cat(before, out.axis))
+        return Timed(value.x, out, value.delay - left, padding)
     return replace(_with_padding(piece, value, left, 0, mode), layout=out)
 
 
@@ -273,11 +287,11 @@ def _average_pool(
     return replace(result, x=result.x / slide(replace(input, x=torch.ones_like(input.x))).x)
 
 
+CONCATENATIONS = "cat", "concat", "concatenate"
 RULES: dict[str, Callable[..., Any]] = {
     "pad": _pad,
     "getitem": _getitem,
     "unfold": _unfold,
-    **dict.fromkeys(("cat", "concat", "concatenate"), _cat),
     **{f"conv{n}d": partial(_convolve, getattr(F, f"conv{n}d")) for n in (1, 2, 3)},
     **{
         f"conv_transpose{n}d": partial(_convolve_transposed, getattr(F, f"conv_transpose{n}d"))

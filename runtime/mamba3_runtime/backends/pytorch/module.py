@@ -20,7 +20,7 @@ from mamba3_model.inference.pooled import PooledLM
 from mamba3_model.ops import gpu
 from mamba3_model.streaming.analysis import ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import advance_in_pool, carrying_state
-from mamba3_model.streaming.equivalence import analyze
+from mamba3_model.streaming.equivalence import analyze_live
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.arrays import View
 from mamba3_plugins.cuda.queues import Queue
@@ -54,7 +54,7 @@ def open_module(
     if isinstance(module, Mamba3LM) and example_inputs is None and not (whole_sequence or fixed_shapes):
         live = LiveModule(module, language_manifest(module, dtype), {})
         return live, _LiveLanguageBackend(live, str(device), slots, queue)
-    analysis = analyze(module, example_inputs, dtype, whole_sequence, fixed_shapes, time_axis)
+    analysis = analyze_live(module, example_inputs, dtype, whole_sequence, fixed_shapes, time_axis)
     dtypes = {name: x.dtype for name, x in analysis.weights.items()}
     live = LiveModule(module, module_manifest(analysis), dtypes)
     return live, _ModuleBackend(live, analysis, str(device), slots, queue, cuda_graphs)
