@@ -103,7 +103,10 @@ def test_in_a_terminal():
         "--logit-bias=27=100",
     ]
     streams = dict.fromkeys(("stdin", "stdout", "stderr"), follower)
-    screen = bytearray()
+    screen, environment = bytearray(), os.environ | {"TERM": "dumb", "PYTHONUTF8": "1"}
+
+    def interruptible():  # a test run in the background ignores SIGINT, and so would its children
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
 
     def shows(text):
         def read():
@@ -116,7 +119,7 @@ def test_in_a_terminal():
 
     with contextlib.ExitStack() as stack:
         process = stack.enter_context(
-            subprocess.Popen(command, **streams, env=os.environ | {"TERM": "dumb", "PYTHONUTF8": "1"})
+            subprocess.Popen(command, **streams, env=environment, preexec_fn=interruptible)
         )
         for undo, *arguments in ((os.close, leader), (os.close, follower), (process.kill,)):
             stack.callback(undo, *arguments)

@@ -378,7 +378,12 @@ def test_what_cannot_stream_is_named(cause):
 def test_an_hour_of_audio_takes_no_more_memory_and_does_not_drift(tmp_path):
     def function(m, x):
         h = m.mix(m.conv(F.pad(x[:, None], (160, 0))))
-        return {"wave": m.back(h)[:, 0, :-160], "level": (x[:, ::160] + 1).mean(1)}
+        some = x[:, ::160] + 1
+        return {
+            "wave": m.back(h)[:, 0, :-160],
+            "level": some.mean(1),
+            "loud": (some * some.softmax(1)).sum(1),
+        }
 
     torch.manual_seed(0)
     module = Net(function, (-1,), conv=nn.Conv1d(1, 8, 320, 160), back=nn.ConvTranspose1d(8, 1, 320, 160))
@@ -395,7 +400,9 @@ def test_an_hour_of_audio_takes_no_more_memory_and_does_not_drift(tmp_path):
     tracemalloc.stop()
     assert np.all(np.subtract(sizes[1], sizes[0]) < [1 << 16, 1 << 21]), sizes
     assert error(np.concatenate([piece["wave"] for piece in got]), wave) < 1e-4
-    assert abs(got[-1]["level"] - (second[::160].astype(float) + 1).mean()) < 1e-6
+    some = second[::160].astype(float) + 1
+    assert abs(got[-1]["level"] - some.mean()) < 1e-6
+    assert abs(got[-1]["loud"] - np.average(some, weights=np.exp(some))) < 1e-6
 
 
 def test_the_manuals_examples(capsys):

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import random
+import threading
 import tracemalloc
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -391,8 +392,10 @@ def test_a_live_module_shares_a_prompt_only_between_the_choices_that_are_in_flig
     model = load_language_model(TEXT_BUNDLE, torch.float32, None)
     scheduler = stack.enter_context(Scheduler(stack.enter_context(Runtime.from_module(model, max_streams=4))))
     with scheduler.group() as group:
-        with scheduler.runtime._lock:  # holds the worker up
-            choices = [scheduler.generate(tokens(20), max_tokens=5, group=group) for _ in range(3)]
+        submitted = threading.Event()
+        scheduler._worker.post(submitted.wait, 20)  # or the first choice could start before the others exist
+        choices = [scheduler.generate(tokens(20), max_tokens=5, group=group) for _ in range(3)]
+        submitted.set()
         assert [len(list(choice)) for choice in choices] == [5] * 3
         assert scheduler.stats().tokens == 19 + 3 * 5 and not scheduler.cache_stats().states
         trained = tuned.merged_model(TEXT_BUNDLE, "a")
