@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import multiprocessing
 import re
 import shutil
 import subprocess
 import sys
 import tracemalloc
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 
 import numpy as np
@@ -376,6 +378,12 @@ def test_what_cannot_stream_is_named(cause):
 
 @pytest.mark.large
 def test_an_hour_of_audio_takes_no_more_memory_and_does_not_drift(tmp_path):
+    # In a process of its own, whose resident size owes nothing to earlier tests.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(stream_for_an_hour, tmp_path).result()
+
+
+def stream_for_an_hour(tmp_path):
     def function(m, x):
         h = m.mix(m.conv(F.pad(x[:, None], (160, 0))))
         some = x[:, ::160] + 1
