@@ -151,7 +151,9 @@ def triton_infer(client, ids, binary=True, parameters=None, **options):
 def in_thread(app, config=None):
     import uvicorn
 
-    server = uvicorn.Server(config or uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+    server = uvicorn.Server(
+        config or uvicorn.Config(app, log_config=None, log_level="warning", timeout_graceful_shutdown=5)
+    )
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

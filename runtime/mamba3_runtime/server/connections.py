@@ -78,6 +78,7 @@ def configure(app: ASGIApp, max_queue: int, header_seconds: float) -> uvicorn.Co
         quiet_app,
         http=Connection,
         h11_max_incomplete_event_size=_HEADER_BYTES,
+        log_config=None,  # applying one would close every log handler of the program
         log_level="warning",
         lifespan="off",
         ws="none",

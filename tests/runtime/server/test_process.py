@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import logging
 import shutil
 import signal
 import socket
@@ -283,3 +284,11 @@ def test_a_disk_too_full_for_the_index_costs_one_sequence(rig, tmp_path, monkeyp
     with pytest.raises(OSError, match="No space"):
         Store(tmp_path).save(sequences)
     assert json.loads((tmp_path / INDEX).read_text())["ids"] == [1]
+
+
+def test_the_programs_own_log_stays_open(served, tmp_path_factory):
+    handler = logging.FileHandler(path := tmp_path_factory.mktemp("logs") / "host.log", "w")
+    served(lambda *_: None)
+    handler.handle(logging.makeLogRecord({"msg": "still logging"}))
+    handler.close()
+    assert path.read_text() == "still logging\n"
