@@ -6,7 +6,6 @@ multiplies it, until a sum over time takes both, and keeps its totals relative t
 
 from __future__ import annotations
 
-import math
 import re
 import string
 from collections.abc import Callable
@@ -17,9 +16,8 @@ import torch
 from torch import Tensor
 
 from mamba3_model.streaming.replay.recording import leaves
-from mamba3_model.streaming.replay.spellings import each
 from mamba3_model.streaming.replay.timeline import Piece, Summary, Timed, Unsupported
-from mamba3_model.streaming.replay.totals import accumulate, count_frames, pool
+from mamba3_model.streaming.replay.totals import accumulate, averaged, axes_of, pool
 
 _LOWEST = -1e30  # in place of a masked score's minus infinity, whose differences are NaN
 
@@ -56,12 +54,8 @@ def _exponential_sums(piece: Piece, scores: Timed, *factors: Timed) -> tuple[Sum
     return peak, [sums[0].clamp(min=1), *sums[1:]]  # the highest score adds 1, once there is a frame
 
 
-def _axes(value: Timed, dim: Any) -> list[int]:
-    return [] if dim is None else sorted(axis % len(value.layout.shape) for axis in each(dim, 1))
-
-
 def _logsumexp(piece: Piece, out: Any, input: Timed, dim: Any, keepdim: bool = False) -> Any:
-    if out is not None or input.layout.batch in (axes := _axes(input, dim)):
+    if out is not None or input.layout.batch in (axes := axes_of(input, dim)):
         return NotImplemented
     peak, (total,) = _exponential_sums(piece, piece.delayed(input))
     x = peak.x + total.log()
@@ -73,7 +67,7 @@ def _logsumexp(piece: Piece, out: Any, input: Timed, dim: Any, keepdim: bool = F
 def _sum(
     piece: Piece, out: Any, input: Weighted, dim: Any = None, keepdim: bool = False, **options: Any
 ) -> Any:
-    axes = _axes(input.scores, options.get("axis", dim))
+    axes = axes_of(input.scores, options.get("axis", dim))
     if out is not None or not axes or input.scores.layout.batch in axes:
         return NotImplemented
     peak, (total, weighted) = _exponential_sums(piece, input.scores, input.factor)
@@ -83,9 +77,8 @@ def _sum(
 def _mean(piece: Piece, out: Any, input: Weighted, dim: Any = None, keepdim: bool = False) -> Any:
     if (total := _sum(piece, out, input, dim, True)) is NotImplemented:
         return NotImplemented
-    layout, axes = input.scores.layout, _axes(input.scores, dim)
-    count = layout.along(count_frames(piece, input.scores.span).clamp(min=1))
-    x = total.x / (count * math.prod(layout.shape[axis] for axis in axes))
+    axes = axes_of(input.scores, dim)
+    x = averaged(piece, total.x, input.scores, axes)
     return replace(total, x=x if keepdim else x.squeeze(axes))
 
 

@@ -115,8 +115,8 @@ class Program:
         if call.name in ("div", "truediv") and [*map(type, args)] == [Summary, Size] and not kwargs:
             return totals.divide_by_length(piece, *args)
         if any(isinstance(x, Weighted) for x in leaves((args, kwargs))):
-            if not outs[0] and (total := attention.WEIGHTED_RULES.get(call.name)):
-                return total(piece, None, *args, **kwargs)
+            if total := attention.WEIGHTED_RULES.get(call.name):
+                return total(piece, outs[0], *args, **kwargs)
             return carry_softmax(piece, call, outs, (args, kwargs))
         if call.name in windows.CONCATENATIONS and outs[0] and args:
             blank = [ref.index in self._zeros for ref in call.arguments[0][0]]

@@ -37,11 +37,21 @@ def _cumsum(piece: Piece, out: Layout, input: Timed, dim: int | None = None, **o
     return Timed(out.spread(sums + before.to(sums.dtype)), out, input.delay)
 
 
-def count_frames(piece: Piece, span: Span) -> Tensor:
+def _count(piece: Piece, span: Span) -> Tensor:
     """How many frames of the sequence have come, by the end of this piece, as (streams, 1)."""
     first, end = piece.first(span), piece.end(span)
     taken = piece.hops * span.layout.frames - first
     return (taken if end is None else torch.minimum(taken, end - first)).clamp(min=0)
+
+
+def axes_of(value: Timed, dim: Any) -> list[int]:
+    return [] if dim is None else sorted(axis % len(value.layout.shape) for axis in each(dim, 1))
+
+
+def averaged(piece: Piece, total: Tensor, value: Timed, axes: list[int]) -> Tensor:
+    """A value's sum so far over `axes`, with those axes kept, as a mean."""
+    layout, count = value.layout, _count(piece, value.span).clamp(min=1)
+    return total / (layout.along(count) * math.prod(layout.shape[axis] for axis in axes))
 
 
 def pool(
@@ -50,24 +60,21 @@ def pool(
     layout, dim, keepdim = input.layout, options.get("axis", dim), options.get("keepdims", keepdim)
     if out is not None or not isinstance(dim, int | tuple | list):
         return NotImplemented
-    input, axes = piece.delayed(input), sorted(axis % len(layout.shape) for axis in each(dim, 1))
+    input, axes = piece.delayed(input), axes_of(input, dim)
     if layout.batch is None or layout.batch in axes:
         raise Unsupported("")
     if kind in ("sum", "mean"):
         sums = layout.collect(piece.clean(input).sum(axes, keepdim=True), piece.streams)
         x = layout.spread(accumulate(piece, sums)[1].to(sums.dtype))
         if kind == "mean":
-            x = x / (
-                layout.along(count_frames(piece, input.span).clamp(min=1))
-                * math.prod(layout.shape[i] for i in axes)
-            )
+            x = averaged(piece, x, input, axes)
     else:
         sign = 1 if kind.endswith("max") else -1
         most = piece.clean(replace(input, x=sign * input.x.float()), -math.inf).amax(axes, keepdim=True)
         name, before = piece.read("extreme", tuple(layout.collect(most, piece.streams).shape[1:]))
         fresh = layout.along(piece.first(input.span) >= 0)
         most = torch.maximum(most, layout.spread(before).masked_fill(fresh, -math.inf))
-        most = most.masked_fill(layout.along(count_frames(piece, input.span) == 0), 0)
+        most = most.masked_fill(layout.along(_count(piece, input.span) == 0), 0)
         piece.write(name, layout.collect(most, piece.streams))
         x = (sign * most).to(input.x.dtype)
     result = Summary(x if keepdim else x.squeeze(axes), frozenset([input.span]))
@@ -90,9 +97,9 @@ def _spread(
         return NotImplemented
     input = piece.delayed(input)
     layout, mean = input.layout, pool("mean", piece, None, input, dim, True)
-    axes = sorted(axis % len(layout.shape) for axis in each(dim, 1))
+    axes = axes_of(input, dim)
     width = math.prod(layout.shape[axis] for axis in axes)
-    count = count_frames(piece, input.span)
+    count = _count(piece, input.span)
     earlier = torch.minimum(count, -piece.first(input.span)).clamp(min=0)
     name, before = piece.read("mean", tuple(layout.collect(mean.x, piece.streams).shape[1:]))
     piece.write(name, layout.collect(mean.x, piece.streams))
@@ -128,7 +135,7 @@ def divide_by_length(piece: Piece, total: Summary, length: Size) -> Summary:
     spans = [span for span in total.spans if span.layout.length(piece.recorded_time) == length.recorded]
     if not spans:
         raise Unsupported("a division by the length of another value")
-    count = count_frames(piece, spans[0]).clamp(min=1)[(slice(None), 0, *[None] * (total.x.ndim - 1))]
+    count = _count(piece, spans[0]).clamp(min=1)[(slice(None), 0, *[None] * (total.x.ndim - 1))]
     return replace(total, x=total.x / count)
 
 
