@@ -46,9 +46,10 @@ def test_a_preempted_call_is_not_reset_again(rig, monkeypatch):
     monkeypatch.setattr(policy, "_TURN_SECONDS", 0)
     monkeypatch.setattr(worker, "_TURN_SPACING", 0)
     monkeypatch.setattr(worker, "_SWAP_SECONDS", 0.005)
-    scheduler, _ = rig(1, block_tokens=1)
+    scheduler, tap = rig(1, block_tokens=1)
     sessions = [scheduler.open() for _ in range(2)]
-    calls = [session.feed(tokens(80, seed), reset=True) for seed, session in enumerate(sessions)]
+    with tap.held():  # or the first call could end before the second is made
+        calls = [session.feed(tokens(80, seed), reset=True) for seed, session in enumerate(sessions)]
     for seed, call in enumerate(calls):
         assert_continues(call.result(20), tokens(80, seed))
     assert scheduler.stats().swaps > 2
