@@ -141,14 +141,15 @@ DEVICE u16 dithered(float x, int index, u32 steps) {
   return float_to_f16(x != x ? x : as_float((as_bits(x) + threshold) & ~0x1fffu));
 }
 
+template <bool MAY_BE_STATELESS = true>
 DEVICE Row find_row(const PoolArgs& a, i64 row, int head) {
   const Pool pool =
       a.table ? *a.table : Pool{a.tag ? a.tag : PLAIN_POOL, a.capacity, a.angle, a.ssm, a.k, a.v};
   i64 slot = a.slots ? a.slots[row] : row;
   Row found = {find_extent(a, row)};
   found.half = pool.tag == HALF_POOL, found.has_ring = found.half || pool.tag == RING_POOL;
-  found.stateless = a.stateless;
-  if (!a.stateless && (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity)) {
+  found.stateless = MAY_BE_STATELESS && a.stateless;
+  if (!found.stateless && (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity)) {
     found.sound = found.sound && found.length == 0;
     found.length = slot = 0;
   }

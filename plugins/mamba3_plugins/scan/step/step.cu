@@ -172,7 +172,7 @@ DEVICE void remember(const Shared& s, const Row& row, int count, u32 steps, bool
 
 DEVICE void prefetch_state(const Args& a, i64 block) {
   if (block >= a.batch * H) return;
-  const Row row = find_row(a, u32(block) / H, u32(block) % H);
+  const Row row = find_row<false>(a, u32(block) / H, u32(block) % H);
   if (row.length == 0) return;
   prefetch(row.ssm, 4 * row.ssm_floats() + (row.has_ring ? sizeof(Ring) : 0));
   EACH (r, R) prefetch(row.k + r * H * N, 4 * N);
@@ -190,7 +190,7 @@ KERNEL(THREADS, RESIDENT_BLOCKS) ENTRY(const Args a) {
   }
   if (!EARLY) await_previous_launch();
   Shared& s = shared<Shared>();
-  const Row row = find_row(a, block_index() / H, head);
+  const Row row = find_row<false>(a, block_index() / H, head);
   if (EARLY && row.length == 0) await_previous_launch();
   if (row.length == 0) return fill_padding(a.out, row, head, 0, row.span);
 
