@@ -39,6 +39,7 @@ def stepper(model: Mamba3LM, rows: int, graph: bool, checkpointing: bool = False
 def measure(step: Work) -> tuple[float, float]:
     """Milliseconds, and the most GiB that torch had allocated."""
     gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()  # those of earlier rows' streams would count in this row's peak
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     return on_host(step, 5), torch.cuda.max_memory_allocated() / 2**30

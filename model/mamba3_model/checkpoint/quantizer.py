@@ -14,7 +14,8 @@ from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.layers.quantized import QuantizedWeight, quantized_weights
 from mamba3_plugins.quantized import MODES, Packing
 
-_PIECE = 1 << 17  # weights at a time, so that the search for scales stays in the cache
+# Weights at a time. On a CPU the search for scales then stays in the cache, and on a GPU it has few launches.
+_CPU_PIECE, _GPU_PIECE = 1 << 17, 1 << 22
 # At 4 bits, clipping a block's largest weight a little is often repaid by finer steps for the others.
 _CLIPS = {8: (1.0,), 4: (1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.76, 0.72)}
 
@@ -58,8 +59,8 @@ def language_packings(model: Mamba3LM, mode: str) -> dict[str, Packing]:
 @torch.no_grad()
 def quantize(weight: Tensor, packing: Packing) -> QuantizedWeight:
     """Round each weight to the nearest code. The scales and the tail keep the type of `weight`."""
-    packed = packing.rows - packing.tail
-    pieces = [_quantize_rows(x, packing) for x in weight[:packed].split(max(1, _PIECE // packing.columns))]
+    packed, piece = packing.rows - packing.tail, _GPU_PIECE if weight.is_cuda else _CPU_PIECE
+    pieces = [_quantize_rows(x, packing) for x in weight[:packed].split(max(1, piece // packing.columns))]
     codes, scales = (torch.cat(part) for part in zip(*pieces, strict=True))
     return QuantizedWeight(packing, codes, scales, weight[packed:].clone() if packing.tail else None)
 
