@@ -181,10 +181,7 @@ class OrtBackend(Backend):
             weight_bound = self.slots == 1 and len(self._weights) >= LARGE_WEIGHTS_BYTES
         skip_step = (weight_bound and self.device == "cpu") or STEP_GRAPH not in self.manifest.files
         self._step = self._scan if skip_step else self._open(bundle, STEP_GRAPH)
-        self._page_out_weights()
-
-    def _page_out_weights(self) -> None:
-        """After a standard session has repacked most of them. The rest are paged in again when read."""
+        # The sessions have repacked most of the weights. The rest are paged in again when they are read.
         if isinstance(self._weights, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
             self._weights.madvise(mmap.MADV_DONTNEED)
 

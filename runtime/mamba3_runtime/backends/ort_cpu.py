@@ -184,53 +184,58 @@ class KernelBackend(OrtBackend):
         return results[: len(self._outputs)]
 
     def _check(self, bundle: Bundle) -> bytes:
-        """Raise unless a scan and then a step give the standard graph's outputs and state."""
+        """Raise unless a scan and then a step give the right results."""
         manifest, (expected, notes) = self.manifest, bundle.tensors(EXPECTED)
         # The standard graph multiplies f16 weights in f16. Export notes the bounds that the model needs.
         dtype, usual = ("f16", 3e-2) if manifest.dtype == "f16" else ("f32", 1e-4)
         bound = 2 * notes.get("bounds", {}).get(dtype, usual)
-        streams, time = expected[manifest.timed_input].shape[:2]
-        calls = []
+        streams = len(expected[manifest.timed_input])
+        own, self.pool = self.pool, HostPool(self.pool.layouts, streams)
+        self.pool.clear(streams - 1)
+        if manifest.kind == LANGUAGE_MODEL:
+            self._check_logits(expected, bound)
+        else:
+            self._check_module(bundle, expected, bound)
+        self.pool = own
+        return b"passed"
+
+    def _check_logits(self, expected: dict[str, np.ndarray], bound: float) -> None:
+        """Against the recorded logits, which end with the last token's, and so without a second session."""
+        ids, positions, want = expected["input_ids"], expected["positions"], expected["logits"]
+        found = []
+        for piece, wanted in (ids[:, :-1], positions[:, :-1]), (ids[:, -1:], 0 * positions[:, -1:]):
+            lengths = np.full(len(ids), piece.shape[1], np.int32)
+            feeds = {"input_ids": piece, "positions": wanted, "lengths": lengths}
+            found += self._advance(feeds, [*range(len(ids))])
+        _compare("logits", np.concatenate(found, 1), want, bound, "the reference's")
+
+    def _check_module(self, bundle: Bundle, expected: dict[str, np.ndarray], bound: float) -> None:
+        """Against the standard graph, state included, since a module's outputs may show little of it."""
+        manifest, (streams, time) = self.manifest, expected[self._timed_input].shape[:2]
+        session = open_session(bundle.read(GRAPH), CPU_PROVIDERS, self._weights, self._shared, prepare=False)
+        state = [np.zeros((streams * rows, *shape), np.float32) for rows, *shape in self.pool.shapes]
+        specs = [spec for layer in manifest.layers for spec in layer.state_spec]
         for length in (time, time if manifest.whole_calls else manifest.min_frames):
             feeds = {spec.name: expected[spec.name] for spec in manifest.inputs}
             feeds |= {x.name: feeds[x.name][:, :length] for x in manifest.inputs if x.per == "token"}
             feeds["lengths"] = np.full(streams, length, np.int32)
-            if manifest.kind == LANGUAGE_MODEL:
-                feeds["positions"] = np.minimum(expected["positions"], length - 1)
-            calls.append(feeds)
-        wanted = self._run_standard(bundle, calls, streams)
-        if platform.libc_ver()[0] == "glibc":  # which would keep that session's memory for the process's life
-            ctypes.CDLL(None).malloc_trim(0)
-
-        own, self.pool = self.pool, HostPool(self.pool.layouts, streams)
-        self.pool.clear(streams - 1)
-        specs = [spec for layer in manifest.layers for spec in layer.state_spec]
-        for feeds, (outputs, state) in zip(calls, wanted, strict=True):
-            for name, got, want in zip(
-                self._outputs, self._advance(feeds, [*range(streams)]), outputs, strict=True
-            ):
+            outputs, state = self._execute(session, feeds, state)
+            found = self._advance(feeds, [*range(streams)])
+            for name, got, want in zip(self._outputs, found, outputs, strict=True):
                 if want.dtype.kind == "f":  # rounding can flip a chosen class
                     _compare(name, got, want, bound)
             for name, spec, got, want in zip(self._state, specs, self.pool.arrays, state, strict=True):
                 got, want = (np.exp(1j * x) if spec.periodic else x for x in (got.reshape(want.shape), want))
                 _compare(name, got, want, min(10 * bound, 0.1))
-        self.pool = own
-        return b"passed"
-
-    def _run_standard(self, bundle: Bundle, calls: list[dict], streams: int) -> list[tuple[list, list]]:
-        """The outputs and the state after each call. The session's memory is freed before our kernels run."""
-        session = open_session(bundle.read(GRAPH), CPU_PROVIDERS, self._weights, self._shared, prepare=False)
-        self._page_out_weights()
-        state = [np.zeros((streams * rows, *shape), np.float32) for rows, *shape in self.pool.shapes]
-        results = []
-        for feeds in calls:
-            outputs, state = self._execute(session, feeds, state)
-            results.append((outputs, state))
-        return results
+        del session
+        if platform.libc_ver()[0] == "glibc":  # which would keep that session's memory for the process's life
+            ctypes.CDLL(None).malloc_trim(0)
 
 
-def _compare(name: str, got: np.ndarray, want: np.ndarray, bound: float) -> None:
+def _compare(
+    name: str, got: np.ndarray, want: np.ndarray, bound: float, whose: str = "the standard graph's"
+) -> None:
     wide = np.promote_types(want.dtype, np.float64)
     distance = np.linalg.norm(got.astype(wide) - want) if got.shape == want.shape else math.inf
     if not (error := distance / max(float(np.linalg.norm(want.astype(wide))), 1e-30)) <= bound:
-        raise RuntimeError(f"{name} differs from the standard graph's (error {error:.1e}, bound {bound:.1e})")
+        raise RuntimeError(f"{name} differs from {whose} (error {error:.1e}, bound {bound:.1e})")

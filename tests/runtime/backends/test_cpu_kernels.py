@@ -5,7 +5,10 @@ import warnings
 
 import numpy as np
 import pytest
+import torch
 
+from mamba3_export import export
+from mamba3_model import Mamba3
 from mamba3_plugins.native.cpu import library
 from mamba3_runtime import Runtime
 from mamba3_runtime.backends import ort_cpu
@@ -79,15 +82,40 @@ def test_a_failed_build_is_reported_and_not_cached(compilations, tmp_path, scrip
     assert runs_on_our_kernels()
 
 
-def test_kernels_that_disagree_with_the_standard_graph_are_never_used(compilations, monkeypatch):
+def test_kernels_that_disagree_with_the_reference_are_never_used(compilations, monkeypatch):
     right = ort_cpu.for_cpu
     assert runs_on_our_kernels()  # a verdict on another graph does not count
     monkeypatch.setattr(
         ort_cpu, "for_cpu", lambda data: right(data.replace(b'"heavy_tail"', b'  "softplus"'))
     )
     for _ in range(2):
-        with pytest.warns(UserWarning, match="logits differs from the standard graph's"):
+        with pytest.warns(UserWarning, match="logits differs from the reference's"):
             assert not runs_on_our_kernels()
+
+
+def test_a_modules_kernels_are_held_to_the_standard_graph(compilations, monkeypatch, tmp_path):
+    torch.manual_seed(0)
+    layer = Mamba3(16, d_state=16, headdim=8, a_activation="heavy_tail")
+    bundle, right = export(layer.eval(), tmp_path / "layer", (torch.randn(1, 8, 16),)), ort_cpu.for_cpu
+    monkeypatch.setattr(
+        ort_cpu, "for_cpu", lambda data: right(data.replace(b'"heavy_tail"', b'  "softplus"'))
+    )
+    with pytest.warns(UserWarning, match="differs from the standard graph's"):
+        runtime = Runtime.load(bundle, "onnxruntime", device="cpu")
+    with runtime:
+        assert not isinstance(runtime._backend, KernelBackend)
+
+
+def test_a_language_models_check_covers_a_step_and_opens_no_second_session(compilations, monkeypatch):
+    """That session would hold another copy of the weights."""
+    ORT.bundle()
+    opened, lengths, open_session, advance = [], [], ort_cpu.open_session, KernelBackend._advance
+    monkeypatch.setattr(ort_cpu, "open_session", lambda *a, **k: opened.append(1) or open_session(*a, **k))
+    monkeypatch.setattr(
+        KernelBackend, "_advance", lambda *a: lengths.append(a[1]["input_ids"].shape[1]) or advance(*a)
+    )
+    assert runs_on_our_kernels() and len(opened) == 1
+    assert lengths[0] > lengths[1] == 1
 
 
 def test_the_weights_are_read_where_they_are_mapped():
