@@ -22,8 +22,11 @@ from mamba3_model.layers.quantized import quantized_weights
 from mamba3_runtime import Runtime
 
 MODES = ("bf16", "int8", "int4")
-# Batch and length. The batches lie on each side of the changes of kernel, at 8 and 48 tokens.
-CALLS = [*((batch, 1) for batch in (1, 2, 4, 8, 16, 32, 48, 56, 64, 128)), (1, 512), (1, 2048), (8, 2048)]
+CALLS = [  # batch and length
+    *((batch, 1) for batch in (1, 8, 16, 32, 64, 128)),
+    *((1, time) for time in (128, 256, 512, 1024, 2048)),
+    (8, 2048),
+]
 Figures = dict[str, Any]
 
 

@@ -28,6 +28,7 @@ class Buckets:
         self._pads_time = manifest.kind == LANGUAGE_MODEL  # a module's head may read the last frame
         widest = max(math.prod(spec.shape) for spec in manifest.inputs + manifest.outputs)
         fit = _VALUES // (manifest.config.get("d_model", 1) if self._pads_time else widest)
+        fit *= 3 if manifest.quantization else 1  # a long call then has more launches, to widen its weights
         self._max_tokens = min(max(fit, SHORT_TOKENS), MAX_TOKENS) if long_calls else 0
         self._max_logits = _LOGITS_BYTES // (4 * widest)
         self._seen: OrderedDict[Hashable, None] = OrderedDict()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,7 +17,8 @@ from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.pytorch import graphs
 from mamba3_runtime.bundle.engines import Size
 from mamba3_runtime.bundle.folder import Bundle
-from mamba3_runtime.bundle.manifest import Manifest
+from mamba3_runtime.bundle.manifest import Manifest, read_manifest
+from tests.bundles import golden_bundle
 from tests.runtime.targets import ORT, ORT_STANDARD, PLUGIN_TARGETS, TEXT_BUNDLE, TORCH_TARGETS, VOCAB, tokens
 
 
@@ -33,6 +35,13 @@ def test_a_bucket_holds_its_call_and_is_its_own_bucket(rows, time, last_only, da
         assert buckets.padded(padded) == padded and padded.rows * padded.positions <= 1024
     else:
         assert time > 64 or rows * time > 256
+
+
+def test_a_quantised_model_has_graphs_for_longer_prompts():
+    plain = Manifest.for_language_model({"d_model": 2048}, "bf16", (), 128256, 128256)
+    quantised = replace(plain, quantization=read_manifest(golden_bundle("siso", "f32", "int4")).quantization)
+    assert Buckets(plain).padded(Size(1, 4000, 1)) is None
+    assert Buckets(quantised).padded(Size(1, 4000, 1)) == Size(1, 4096, 1)
 
 
 def test_decoding_needs_few_graphs():

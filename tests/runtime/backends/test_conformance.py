@@ -298,11 +298,12 @@ def test_sample_picks_what_the_host_would_from_the_same_logits(runtime, settings
 @pytest.mark.parametrize("last_only", [False, True])
 def test_stacked_ids(runtime, judge, last_only):
     runtime._backend.block_tokens = 8
-    streams, ids = [runtime.open() for _ in range(3)], np.array([tokens(12, seed) for seed in range(3)])
+    # The 16-bit bound is for a mean, and one position alone can be off by three times as much.
+    streams, ids = [runtime.open() for _ in range(8)], np.array([tokens(12, seed) for seed in range(8)])
     with pytest.raises(ValueError, match="from 0 to 249"):
-        runtime.feed_stacked(streams, [[1], [2], [250]])
+        runtime.feed_stacked(streams[:3], [[1], [2], [250]])
     for start, stop in ((0, 11), (11, 11), (11, 12)):
         logits = runtime.feed_stacked(streams, ids[:, start:stop], last_only=last_only)
-        assert logits.shape == (3, min(stop - start, 1) if last_only else stop - start, 256)
-        for row in range(3 if stop > start else 0):
+        assert logits.shape == (8, min(stop - start, 1) if last_only else stop - start, 256)
+        for row in range(8 if stop > start else 0):
             judge(logits[row], ids[row, :stop].tolist())
