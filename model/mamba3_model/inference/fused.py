@@ -49,7 +49,7 @@ class FusedLM:
         device.load(*(kernel for plan in plans for kernel in plan.kernels))
         load_scan(device, config.layer_shape, self.dtype)
         if isinstance(table := model.backbone.embedding, QuantizedEmbedding):
-            qualify.dequantize(device, self.dtype, table.weight.packing, 1)
+            qualify.dequantize(device, self.dtype, table.weight.packing, 1, wide=True)
 
     def read_weights(self) -> None:
         """Small parameters are copied, so call this after they change. It can be captured too."""

@@ -63,8 +63,8 @@ class QuantizedWeight(nn.Module):
         return out
 
     def lookup(self, ids: Tensor) -> Tensor:
-        """The rows `ids` of a matrix that has no tail."""
-        return self._unpack(ids).to(self.dtype)
+        """The rows `ids` of a matrix that has no tail, in float32, which holds them exactly."""
+        return self._unpack(ids)
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """`F.linear` with this matrix, of which only a piece is widened at a time."""
@@ -106,7 +106,7 @@ class QuantizedEmbedding(nn.Module):
         self.weight = weight
 
     def forward(self, ids: Tensor) -> Tensor:
-        return self.weight.lookup(ids)
+        return self.weight.lookup(ids).to(self.weight.dtype)
 
 
 QUANTIZED_LAYERS = QuantizedLinear, QuantizedEmbedding

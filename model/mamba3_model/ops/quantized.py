@@ -33,7 +33,7 @@ def operands(weight: QuantizedWeight) -> dict[str, Tensor]:
 
 def lookup(weight: QuantizedWeight, ids: Tensor) -> Tensor:
     """`weight.lookup(ids)` in one launch, for ids that have been checked."""
-    out = _dequantized(weight, weight.dtype, ids.numel(), ids.numel(), ids=ids.long().contiguous())
+    out = _dequantized(weight, True, ids.numel(), ids.numel(), ids=ids.long().contiguous())
     return weight.lookup(ids) if out is None else out.view(*ids.shape, weight.packing.columns)
 
 
@@ -49,7 +49,7 @@ def pieces(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice,
 def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
     coded = len(weight.codes)
     count = max(min(stop, coded) - start, 0)
-    out = _dequantized(weight, torch.promote_types(weight.dtype, dtype), stop - start, count, first=start)
+    out = _dequantized(weight, dtype != weight.dtype, stop - start, count, first=start)
     if out is None:
         return weight.dequantize(start, stop, dtype)
     if weight.tail is not None and stop > coded:
@@ -57,16 +57,15 @@ def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype) ->
     return out.to(dtype)
 
 
-def _dequantized(
-    weight: QuantizedWeight, dtype: torch.dtype, rows: int, count: int, **which: Any
-) -> Tensor | None:
+def _dequantized(weight: QuantizedWeight, wide: bool, rows: int, count: int, **which: Any) -> Tensor | None:
     """A matrix of `rows` rows, whose first `count` the kernel has filled. None if the kernel can't run."""
-    device = gpu.device_of(weight.codes) if count and dtype in gpu.DTYPES else None
-    if not (device and (plan := qualify.dequantize(device, gpu.DTYPES[dtype], weight.packing, count))):
+    codes, scales = weight.codes, weight.scales
+    device = gpu.device_of(codes) if count and scales.dtype in gpu.DTYPES else None
+    plan = device and qualify.dequantize(device, gpu.DTYPES[scales.dtype], weight.packing, count, wide)
+    if not (device and plan):
         return None
-    out = gpu.empty((rows, weight.packing.columns), dtype, weight.codes)
-    scales = weight.scales.to(dtype).contiguous()
-    gpu.run(device, plan, out=out, codes=gpu.readable(weight.codes), scales=scales, **which)
+    out = gpu.empty((rows, weight.packing.columns), torch.float32 if wide else scales.dtype, codes)
+    gpu.run(device, plan, out=out, codes=gpu.readable(codes), scales=scales.contiguous(), **which)
     return out
 
 

@@ -23,10 +23,10 @@ _ROWS, _TAIL = 142, 11  # more than one block of any kernel, and no whole number
 _verdicts: dict[tuple[Device, Kernel], bool] = {}
 
 
-def dequantize(device: Device, dtype: str, packing: Packing, rows: int) -> Plan | None:
+def dequantize(device: Device, dtype: str, packing: Packing, rows: int, wide: bool = False) -> Plan | None:
     """`quantized.dequantize`, loaded. None, with one RuntimeWarning, if its kernel fails the check."""
-    plan = quantized.dequantize(dtype, packing, rows)
-    return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, packing))
+    plan = quantized.dequantize(dtype, packing, rows, wide)
+    return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, packing, wide))
 
 
 def _matvecs(
@@ -71,18 +71,19 @@ def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan 
     return plan if _verdicts[device, kernel] else None
 
 
-def dequantize_fault(device: Device, dtype: str, packing: Packing) -> str:
+def dequantize_fault(device: Device, dtype: str, packing: Packing, wide: bool = False) -> str:
     """What is wrong with this loaded kernel, or "". It takes a range of rows, and then chosen ones."""
     packing, random = (
         Packing(packing.bits, packing.block, _ROWS, packing.columns, 0),
         np.random.default_rng(0),
     )
     weight, inputs = _random_weight(random, dtype, packing)
-    plan, ids = quantized.dequantize(dtype, packing, _ROWS - 3), random.integers(_ROWS, size=_ROWS - 3)
-    inputs["out"] = trial.encode(weight[3:] * np.nan, dtype)
+    plan, ids = quantized.dequantize(dtype, packing, _ROWS - 3, wide), random.integers(_ROWS, size=_ROWS - 3)
+    stored = "f32" if wide else dtype
+    inputs["out"] = trial.encode(weight[3:] * np.nan, stored)
     ranged = trial.run(device, plan, inputs, ["out"], first=3)["out"]
     chosen = trial.run(device, plan, inputs | {"ids": ids.astype(np.int64).tobytes()}, ["out"])["out"]
-    return _fault(trial.decode(ranged + chosen, dtype), np.concatenate([weight[3:], weight[ids]]), dtype)
+    return _fault(trial.decode(ranged + chosen, stored), np.concatenate([weight[3:], weight[ids]]), stored)
 
 
 def matvec_fault(

@@ -16,9 +16,13 @@ _OWN_ROWS = 4  # in which a thread of dequantize.cu takes 8 columns
 
 
 @functools.lru_cache(maxsize=1024)
-def dequantize(dtype: str, packing: Packing, rows: int) -> Plan:
-    """Writes `rows` quantised rows as `dtype`. Raises ValueError past 2^30 rows or about 2^35 weights."""
+def dequantize(dtype: str, packing: Packing, rows: int, wide: bool = False) -> Plan:
+    """Writes `rows` quantised rows as `dtype`, which the scales have, or if `wide` as float32.
+
+    Raises ValueError past 2^30 rows or about 2^35 weights.
+    """
     sizes = {"COLUMNS": packing.columns, "BITS": packing.bits, "BLOCK": packing.block, "OWN": _OWN_ROWS}
+    sizes["WIDE"] = wide or dtype == "f32"
     kernel = Kernel.of("dense/dequantize", dense.THREADS, DTYPE=dtype_constant(dtype), **sizes)
     if max(rows, threads := ceil_div(rows, _OWN_ROWS) * ceil_div(packing.columns, 8)) > 2**30:
         raise ValueError(

@@ -85,4 +85,13 @@ def test_kernels_that_fail_their_check_leave_the_work_to_pytorch(bench, empty_ca
         assert error(weight.linear(x), x.double() @ weight.dequantize().double().T) < 4e-3
     assert len(caught) == 2
     ids = torch.tensor([[3, 1]], device=bench.torch_device)
-    assert torch.equal(quantized.lookup(weight, ids), weight.dequantize()[ids])
+    with pytest.warns(RuntimeWarning, match="failed its check"):
+        assert torch.equal(quantized.lookup(weight, ids), weight.dequantize(dtype=torch.float32)[ids])
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f16"])
+def test_embedded_rows_reach_the_residual_unrounded(bench, dtype):
+    table = torch.randn(70, 72).to(TORCH_DTYPES[dtype])
+    weight = quantize(table, Packing(8, 64, 70, 72)).to(bench.torch_device)
+    ids = torch.tensor([[3, 69, 0]], device=bench.torch_device)
+    assert torch.equal(quantized.lookup(weight, ids).float(), weight.dequantize(dtype=torch.float32)[ids])

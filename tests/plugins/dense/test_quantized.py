@@ -67,9 +67,10 @@ def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
         ),
     ],
 )
-def test_dequantising(bench, dtype, sizes):
-    bench.device.load(*quantized.dequantize(dtype, packing(1, *sizes), 1).kernels)
-    assert qualify.dequantize_fault(bench.device, dtype, packing(1, *sizes)) == ""
+@pytest.mark.parametrize("wide", [False, True])
+def test_dequantising(bench, dtype, sizes, wide):
+    bench.device.load(*quantized.dequantize(dtype, packing(1, *sizes), 1, wide).kernels)
+    assert qualify.dequantize_fault(bench.device, dtype, packing(1, *sizes), wide) == ""
 
 
 class Altered(Twin):
