@@ -149,7 +149,8 @@ DEVICE Row find_row(const PoolArgs& a, i64 row, int head) {
   Row found = {find_extent(a, row)};
   found.half = pool.tag == HALF_POOL, found.has_ring = found.half || pool.tag == RING_POOL;
   found.stateless = MAY_BE_STATELESS && a.stateless;
-  if (!found.stateless && (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity)) {
+  if (!found.stateless &&
+      (!(found.has_ring || pool.tag == PLAIN_POOL) || slot < 0 || slot >= pool.capacity)) {
     found.sound = found.sound && found.length == 0;
     found.length = slot = 0;
   }
