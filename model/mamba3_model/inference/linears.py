@@ -13,6 +13,7 @@ from mamba3_model.ops import gpu, quantized
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Device, Plan
 from mamba3_plugins.dense import qualify
+from mamba3_plugins.dense.matmul import TILINGS
 
 
 class FusedLinear:
@@ -60,7 +61,8 @@ class FusedQuantizedLinear(FusedLinear):
     def _read(self, weight: QuantizedWeight, kind: str, device: Device, norm: tuple[bool, float]) -> None:
         self.operands, dtype = quantized.operands(weight), gpu.DTYPES[self.dtype]
         self.matvecs = qualify.matvecs(device, kind, dtype, weight.packing, *norm)
-        quantized.linear_plans(device, weight, overlap=True)
+        for tokens in (1, *(tiling.tokens for tiling in TILINGS)):
+            quantized.linear_plan(device, weight, tokens, overlap=True)
         qualify.dequantize(device, dtype, weight.packing, 1)
 
     def __call__(self, x: Tensor) -> Tensor:

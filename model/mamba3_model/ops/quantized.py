@@ -1,7 +1,7 @@
 """Products with a quantised weight, none of which keeps a widened copy or saves one for the backward pass.
 
-On a GPU a few tokens take a kernel that reads the codes. Otherwise the weight is dequantised a piece of rows
-at a time, into memory that the allocator hands out again for the next piece.
+On a GPU, up to 128 tokens take a kernel that reads the codes. Otherwise the weight is dequantised a piece
+of rows at a time, into memory that the allocator hands out again for the next piece.
 """
 
 from __future__ import annotations
@@ -37,19 +37,21 @@ def lookup(weight: QuantizedWeight, ids: Tensor) -> Tensor:
     return weight.lookup(ids) if out is None else out.view(*ids.shape, weight.packing.columns)
 
 
-def pieces(weight: QuantizedWeight, dtype: torch.dtype) -> Iterator[tuple[slice, Tensor]]:
+def pieces(
+    weight: QuantizedWeight, dtype: torch.dtype, overlap: bool = False
+) -> Iterator[tuple[slice, Tensor]]:
     """Each piece's rows, and their weights. Drop a piece before you ask for the next."""
     rows, columns = weight.shape
     step = max(PIECE_WEIGHTS.get(weight.device.type, 1 << 25) // columns // 64, 1) * 64
     for start in range(0, rows, step):
         stop = min(start + step, rows)
-        yield slice(start, stop), _rows(weight, start, stop, dtype)
+        yield slice(start, stop), _rows(weight, start, stop, dtype, overlap)
 
 
-def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype, overlap: bool) -> Tensor:
     coded = len(weight.codes)
     count = max(min(stop, coded) - start, 0)
-    out = _dequantized(weight, dtype != weight.dtype, stop - start, count, first=start)
+    out = _dequantized(weight, dtype != weight.dtype, stop - start, count, overlap, first=start)
     if out is None:
         return weight.dequantize(start, stop, dtype)
     if weight.tail is not None and stop > coded:
@@ -57,11 +59,15 @@ def _rows(weight: QuantizedWeight, start: int, stop: int, dtype: torch.dtype) ->
     return out.to(dtype)
 
 
-def _dequantized(weight: QuantizedWeight, wide: bool, rows: int, count: int, **which: Any) -> Tensor | None:
+def _dequantized(
+    weight: QuantizedWeight, wide: bool, rows: int, count: int, overlap: bool = False, **which: Any
+) -> Tensor | None:
     """A matrix of `rows` rows, whose first `count` the kernel has filled. None if the kernel can't run."""
     codes, scales = weight.codes, weight.scales
     device = gpu.device_of(codes) if count and scales.dtype in gpu.DTYPES else None
-    plan = device and qualify.dequantize(device, gpu.DTYPES[scales.dtype], weight.packing, count, wide)
+    plan = device and qualify.dequantize(
+        device, gpu.DTYPES[scales.dtype], weight.packing, count, wide, overlap
+    )
     if not (device and plan):
         return None
     out = gpu.empty((rows, weight.packing.columns), torch.float32 if wide else scales.dtype, codes)
@@ -69,9 +75,13 @@ def _dequantized(weight: QuantizedWeight, wide: bool, rows: int, count: int, **w
     return out
 
 
-def linear_plans(device: Device, weight: QuantizedWeight, overlap: bool) -> tuple[Plan, ...]:
-    """The launches that `product` takes for one token, two and so on. Compiles and checks on first use."""
-    return qualify.matvecs(device, "linear", gpu.DTYPES[weight.dtype], weight.packing, False, 0.0, overlap)
+def linear_plan(device: Device, weight: QuantizedWeight, tokens: int, overlap: bool) -> Plan | None:
+    """The launches that read the codes for this many tokens, if any do. Compiles and checks on first use."""
+    sizes = gpu.DTYPES[weight.dtype], weight.packing
+    if plan := qualify.matmul(device, *sizes, tokens, overlap):
+        return plan
+    plans = qualify.matvecs(device, "linear", *sizes, False, 0.0, overlap) if tokens <= LINEAR_TOKENS else ()
+    return plans[tokens - 1] if tokens <= len(plans) else None
 
 
 def product(
@@ -95,13 +105,13 @@ def product(
     if not len(x):
         return out
     device = gpu.device_of(x) if x.dtype == weight.dtype and x.dtype in gpu.DTYPES else None
-    if device and len(x) <= LINEAR_TOKENS and len(x) <= len(plans := linear_plans(device, weight, overlap)):
+    if device and (plan := linear_plan(device, weight, len(x), overlap)):
         result = {"logits" if wide else "out": out}
         fields = {"input": gpu.readable(x), **result, **operands(weight)}
-        gpu.run(device, plans[len(x) - 1], **fields, accumulate=int(onto is not None))
+        gpu.run(device, plan, **fields, accumulate=int(onto is not None))
         return out
     with torch.autocast(x.device.type, enabled=False):
-        for rows, piece in pieces(weight, x.dtype):
+        for rows, piece in pieces(weight, x.dtype, overlap):
             if onto is not None:
                 out[:, rows].addmm_(x, piece.T)
             elif wide:

@@ -80,6 +80,18 @@ DEVICE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
+// Or a thread ends each batch of copies, and later waits until at most PENDING batches are under way.
+DEVICE void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+template <int PENDING>
+DEVICE void await_batches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+#endif
+}
 
 // For integers only, whose sum does not depend on the order.
 DEVICE void atomic_add(i64& to, i64 x) { atomicAdd(reinterpret_cast<u64*>(&to), u64(x)); }
@@ -138,15 +150,14 @@ DEVICE u32 pack(float low, float high) {
   asm("cvt.rn." HALF "x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
   return word;
 }
+DEVICE u32 multiply_add_packed(u32 x, u32 y, u32 z) {
+  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(z));
+  return x;
+}
 DEVICE u32 add_packed(u32 x, u32 y) {
-  constexpr u32 ones = DTYPE == F16 ? 0x3c003c00 : 0x3f803f80;
-  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(ones), "r"(y));
-  return x;
+  return multiply_add_packed(x, DTYPE == F16 ? 0x3c003c00 : 0x3f803f80, y);
 }
-DEVICE u32 multiply_packed(u32 x, u32 y) {
-  asm("fma.rn." HALF "x2 %0, %0, %1, %2;" : "+r"(x) : "r"(y), "r"(0x80008000));
-  return x;
-}
+DEVICE u32 multiply_packed(u32 x, u32 y) { return multiply_add_packed(x, y, 0x80008000); }
 
 DEVICE u32 shared_offset(const void* fixed) { return shared_address(fixed) - shared_address(shared_bytes); }
 
@@ -232,7 +243,10 @@ DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool a
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-DEVICE void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory"); }
+template <int PENDING = 0>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 // Makes this thread's stores to shared memory visible to wgmma, once a barrier has followed.
 DEVICE void wgmma_publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 #endif

@@ -18,16 +18,25 @@ DEVICE float level(u32 word, int e) {
 }
 
 #if DTYPE != F32 && HAS_MMA
+// weight_pair() gives the weights over GAIN, so that bf16's range holds its factors for scales below 2^27.
+constexpr int GAIN_POWER = DTYPE == BF16 ? 32 : 0;
+constexpr float GAIN = 1ll << GAIN_POWER;
+
 // Weights e and e + WORD_CODES / 2 of a word, which lie sixteen bits apart. `scale` is in both halves.
 DEVICE u32 weight_pair(u32 word, int e, u32 scale) {
-  constexpr u32 BOTH = 0x10001, SIGN = 0x8000;
-  constexpr u32 POWER = DTYPE == F16 ? 0x6400 : 0x4300;  // 1024 or 128: the last bit is worth one
-  word >>= e * BITS;
-  if (DTYPE == BF16 && BITS == 8)  // the mantissa takes seven bits, and the eighth chooses -128 or -256
-    return multiply_packed(add_packed(mask_and_flip(word, 0x7f * BOTH, POWER * BOTH),
-                                      mask_and_flip(word, 0x80 * BOTH, (SIGN | POWER | 0x80) * BOTH)),
-                           scale);
-  const u32 raised = mask_and_flip(word, (2 * ZERO - 1) * BOTH, POWER * BOTH);
-  return multiply_packed(add_packed(raised, (SIGN | POWER | ZERO) * BOTH), scale);
+  constexpr u32 BOTH = 0x10001, SIGN = 0x8000, MASK = (2 * ZERO - 1) * BOTH;
+  if (DTYPE == F16) {
+    constexpr u32 POWER = 0x6400;  // 1024, whose last bit is worth one
+    const u32 raised = mask_and_flip(word >> e * BITS, MASK, POWER * BOTH);
+    return multiply_packed(add_packed(raised, (SIGN | POWER | ZERO) * BOTH), scale);
+  }
+  // The low byte of a bf16 counts in steps of 2^-133, so a code in it is a number already.
+  const int byte = e * BITS / 8, shift = e * BITS % 8;
+  const u32 codes =
+      BITS == 8 ? choose_bytes(word, 0, 0x4240 + 0x101 * byte) : word >> 8 * byte & MASK << shift;
+  const auto times = [&](int power, u32 sign) {
+    return multiply_packed(scale, (sign | (127 + power - GAIN_POWER) << 7) * BOTH);
+  };
+  return multiply_add_packed(codes, times(133 - shift, 0), times(BITS - 1, SIGN));
 }
 #endif

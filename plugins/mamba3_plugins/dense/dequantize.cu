@@ -25,8 +25,9 @@ DEVICE u32 weight_word(const Run& codes, T scale, int i) {
 #if !WIDE && HAS_MMA
   constexpr int PAIRS = WORD_CODES / 2;
   const u32 word = codes[i / PAIRS], both = choose_bytes(scale, 0, 0x1010), e = 2 * i % PAIRS;
-  return choose_bytes(weight_pair(word, e, both), weight_pair(word, e + 1, both),
-                      2 * i % WORD_CODES < PAIRS ? 0x5410 : 0x7632);
+  const u32 pair = choose_bytes(weight_pair(word, e, both), weight_pair(word, e + 1, both),
+                                2 * i % WORD_CODES < PAIRS ? 0x5410 : 0x7632);
+  return GAIN == 1 ? pair : multiply_packed(pair, pack(GAIN, GAIN));
 #else
   const auto weight = [&](int e) { return level(codes[e / WORD_CODES], e % WORD_CODES) * widen(scale); };
   if (WIDE) return as_bits(weight(i));
@@ -35,6 +36,7 @@ DEVICE u32 weight_word(const Run& codes, T scale, int i) {
 }
 
 KERNEL(THREADS, 4) ENTRY(const Args a) {
+  allow_next_launch();
   const u32 index = block_index() * THREADS + thread_index(), run = index % RUNS;
   const int first = index / RUNS * OWN, count = int(a.rows) - first;
   if (count <= 0) return;
@@ -46,6 +48,7 @@ KERNEL(THREADS, 4) ENTRY(const Args a) {
     codes[i] = reinterpret_cast<const Run*>(a.codes + source * ROW_WORDS)[run];
     scales[i] = a.scales[source * BLOCKS + run * RUN / BLOCK];
   }
+  await_previous_launch();
   EACH (i, OWN) {
     if (i >= count) return;
     Out* to = a.out + i64(first) * COLUMNS + run * RUN + i * COLUMNS;

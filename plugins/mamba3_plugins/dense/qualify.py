@@ -12,6 +12,7 @@ import numpy as np
 from mamba3_plugins.cuda import cache, trial
 from mamba3_plugins.cuda.launch import Device, Kernel, Plan
 from mamba3_plugins.dense import MATVEC_TOKENS, quantized
+from mamba3_plugins.dense import matmul as matmuls
 from mamba3_plugins.dense.quantized import LINEAR_TOKENS
 from mamba3_plugins.quantized import Packing
 
@@ -19,13 +20,16 @@ QUALIFIED: frozenset[str] = frozenset()  # devices on which these kernels have p
 # Relative L2 error. Rounding gives about a quarter of it or less.
 BOUNDS = {"f32": 1e-5, "f16": 3e-3, "bf16": 2e-2}
 _ROWS, _TAIL = 142, 11  # more than one block of any kernel, and no whole number of tiles
+_PRODUCTS = [("out", False), ("out", True), ("logits", False)]  # the ways to give a plain product
 
 _verdicts: dict[tuple[Device, Kernel], bool] = {}
 
 
-def dequantize(device: Device, dtype: str, packing: Packing, rows: int, wide: bool = False) -> Plan | None:
+def dequantize(
+    device: Device, dtype: str, packing: Packing, rows: int, wide: bool = False, overlap: bool = False
+) -> Plan | None:
     """`quantized.dequantize`, loaded. None, with one RuntimeWarning, if its kernel fails the check."""
-    plan = quantized.dequantize(dtype, packing, rows, wide)
+    plan = quantized.dequantize(dtype, packing, rows, wide, overlap)
     return _checked(device, plan, functools.partial(dequantize_fault, device, dtype, packing, wide))
 
 
@@ -51,11 +55,33 @@ def _matvecs(
             device, plan, functools.partial(matvec_fault, device, *sizes, counts[plan.kernels[0]])
         ):
             break
-        passed.append(Plan((replace(plan.launches[0], overlap=overlap),)))
+        passed.append(_overlapping(plan, overlap))
     return tuple(passed)
 
 
 matvecs: Callable[..., tuple[Plan, ...]] = functools.cache(_matvecs)
+
+
+def _matmul(device: Device, dtype: str, packing: Packing, tokens: int, overlap: bool) -> Plan | None:
+    """The launches of matmul.cu, loaded, if it takes these sizes and passes."""
+    if not (choice := matmuls.choose(dtype, packing, tokens, device.target)):
+        return None
+    sizes = dtype, packing, tokens, device.target.arch
+    # All at once, since they compile in parallel.
+    device.load(
+        *(kernel for tiling in matmuls.TILINGS for kernel in matmuls.matmul(*sizes, tiling, 2).kernels)
+    )
+    find_fault = functools.partial(matmul_fault, device, dtype, packing, device.target.arch, choice[0])
+    plan = _checked(device, matmuls.matmul(*sizes, *choice), find_fault)
+    return plan and _overlapping(plan, overlap)
+
+
+matmul: Callable[..., Plan | None] = functools.lru_cache(maxsize=4096)(_matmul)
+
+
+def _overlapping(plan: Plan, overlap: bool) -> Plan:
+    """The plan, whose first launch may or may not start before the previous one ends."""
+    return replace(plan, launches=(replace(plan.launches[0], overlap=overlap), *plan.launches[1:]))
 
 
 def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan | None:
@@ -107,16 +133,40 @@ def matvec_fault(
     if kind == "gate":
         value, gate = np.split(want, 2, 1)
         want = value * gate * (1 + np.tanh(gate / 2)) / 2
-    before = _rounded(random.normal(size=want.shape), dtype)
+    outputs = {"linear": _PRODUCTS, "add": [("residual", True)], "logits": [("logits", False)]}
+    return _output_fault(device, plan, inputs, want, dtype, outputs.get(kind, [("out", False)]))
 
-    def fault(name: str, adds: bool, **values: int) -> str:
+
+def matmul_fault(device: Device, dtype: str, packing: Packing, arch: int, tiling: matmuls.Tiling) -> str:
+    """What is wrong with these loaded kernels, or "". They take ragged tiles, whole and split by columns."""
+    ragged = 4 if matmuls.is_aligned(packing) else 3
+    tail, tokens = ragged * (packing.tail > 0), tiling.tokens + 3
+    packing = Packing(packing.bits, packing.block, matmuls.ROWS + 3 * ragged, packing.columns, tail)
+    weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, packing)
+    x = _rounded(random.normal(0.5, size=(tokens, packing.columns)), dtype)
+    inputs["input"] = trial.encode(x, dtype)
+    plans = (matmuls.matmul(dtype, packing, tokens, arch, tiling, splits) for splits in (1, 3))
+    faults = (_output_fault(device, plan, inputs, x @ weight.T, dtype, _PRODUCTS) for plan in plans)
+    return next(filter(None, faults), "")
+
+
+def _output_fault(
+    device: Device,
+    plan: Plan,
+    inputs: dict[str, bytes],
+    want: np.ndarray,
+    dtype: str,
+    outputs: list[tuple[str, bool]],
+) -> str:
+    """Runs the plan once for each of `outputs`: a field of Args, and whether the result is added to it."""
+    before = _rounded(np.random.default_rng(1).normal(size=want.shape), dtype)
+    for name, adds in outputs:
         stored = dtype if name == "out" else "f32"
-        got = trial.run(device, plan, inputs | {name: trial.encode(before, stored)}, [name], **values)[name]
-        return _fault(trial.decode(got, stored), want + adds * before, dtype)
-
-    if kind == "linear":
-        return fault("out", False) or fault("out", True, accumulate=1) or fault("logits", False)
-    return fault({"add": "residual", "logits": "logits"}.get(kind, "out"), kind == "add")
+        given = inputs | {name: trial.encode(before, stored)}
+        got = trial.run(device, plan, given, [name], accumulate=int(adds))[name]
+        if fault := _fault(trial.decode(got, stored), want + adds * before, dtype):
+            return fault
+    return ""
 
 
 def _random_weight(

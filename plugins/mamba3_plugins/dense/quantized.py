@@ -16,7 +16,7 @@ _OWN_ROWS = 4  # in which a thread of dequantize.cu takes 8 columns
 
 
 @functools.lru_cache(maxsize=1024)
-def dequantize(dtype: str, packing: Packing, rows: int, wide: bool = False) -> Plan:
+def dequantize(dtype: str, packing: Packing, rows: int, wide: bool = False, overlap: bool = False) -> Plan:
     """Writes `rows` quantised rows as `dtype`, which the scales have, or if `wide` as float32.
 
     Raises ValueError past 2^30 rows or about 2^35 weights.
@@ -28,7 +28,7 @@ def dequantize(dtype: str, packing: Packing, rows: int, wide: bool = False) -> P
         raise ValueError(
             f"{rows} rows of {packing.columns} weights are too many for one call: split its batch"
         )
-    return Plan((Launch(kernel, ceil_div(threads, dense.THREADS), {"rows": rows}),))
+    return Plan((Launch(kernel, ceil_div(threads, dense.THREADS), {"rows": rows}, overlap),))
 
 
 @functools.lru_cache(maxsize=4096)

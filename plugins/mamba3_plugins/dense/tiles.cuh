@@ -171,7 +171,7 @@ struct QuantizedTiles {
     EACH (e, 2)
       if (const int token = lane_index() % 4 * 2 + e; token < TOKENS)
         EACH (tile, TILES)
-          s.sums[token][8 * tile + lane_index() / 4][warp_index()] = sums[tile / 2][tile % 2 * 2 + e];
+          s.sums[token][8 * tile + lane_index() / 4][warp_index()] = GAIN * sums[tile / 2][tile % 2 * 2 + e];
   }
 #else
   using Sums = float[TOKENS][TILES];

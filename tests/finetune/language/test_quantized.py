@@ -195,7 +195,7 @@ def test_graphs_and_checkpointing_change_no_bit(mode, precision):
         add_lora(model, 2, targets=["in_proj", "fc2"])
         trainer, before = lm_trainer(model.cuda(), precision=precision, **options), weights(model)
         for step in range(8):
-            trainer.step(text_batch(step, 2, 12 + 24 * (step % 2)))  # on each side of LINEAR_TOKENS
+            trainer.step(text_batch(step, 2, (6, 36, 72)[step % 3]))  # for each way to multiply
         assert not torch.equal(before, weights(model))
         return weights(model)
 

@@ -12,12 +12,12 @@ from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.fused import FusedLM
 from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_model.ops import gpu, quantized
-from mamba3_plugins.dense import qualify
+from mamba3_plugins.dense import matmul, qualify
 from mamba3_plugins.quantized import Packing
-from tests.kernels import TORCH_DTYPES, bench, empty_cache, pool_for
+from tests.kernels import TORCH_DTYPES, bench, empty_cache, gpu_bench, pool_for
 from tests.support import LOGITS_BOUND, error
 
-__all__ = ["bench", "empty_cache"]
+__all__ = ["bench", "empty_cache", "gpu_bench"]
 large = pytest.mark.large
 
 
@@ -58,6 +58,9 @@ def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode,
 
     monkeypatch.setenv("MAMBA3_ROUTE", "general")
     monkeypatch.setattr(quantized, "PIECE_WEIGHTS", {"cpu": 1, "cuda": 1})  # 64 rows at a time
+    monkeypatch.setattr(matmul, "MAX_TOKENS", 48)  # so that the first call is a long prompt
+    monkeypatch.setattr(matmul, "MIN_TOKENS", 9)  # and the second a large batch
+    monkeypatch.setattr(qualify, "matmul", qualify.matmul.__wrapped__)
     monkeypatch.setattr(QuantizedWeight, "_unpack", None)  # nothing may fall back to PyTorch
     fused, bank = FusedLM(model.to(place), pool_for(model, 9, "f32")), AdapterBank(model, 9)
     bank.add(1, factors)
@@ -77,13 +80,14 @@ def test_kernels_that_fail_their_check_leave_the_work_to_pytorch(bench, empty_ca
     weight = quantize(torch.randn(70, 64).bfloat16(), Packing(4, 64, 70, 64, 3)).to(bench.torch_device)
     for name, value in ("QUALIFIED", ()), ("_verdicts", {}), ("matvecs", qualify.matvecs.__wrapped__):
         monkeypatch.setattr(qualify, name, value)
-    for name in ("matvec_fault", "dequantize_fault"):
+    monkeypatch.setattr(qualify, "matmul", qualify.matmul.__wrapped__)
+    for name in ("matmul_fault", "matvec_fault", "dequantize_fault"):
         monkeypatch.setattr(qualify, name, lambda *sizes: "it is wrong")
     monkeypatch.setattr(gpu, "run", None)
-    x = torch.randn(2, 64, device=bench.torch_device).bfloat16()
+    x = torch.randn(20, 64, device=bench.torch_device).bfloat16()
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         assert error(weight.linear(x), x.double() @ weight.dequantize().double().T) < 4e-3
-    assert len(caught) == 2
+    assert len(caught) == 3
     ids = torch.tensor([[3, 1]], device=bench.torch_device)
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert torch.equal(quantized.lookup(weight, ids), weight.dequantize(dtype=torch.float32)[ids])
@@ -95,3 +99,29 @@ def test_embedded_rows_reach_the_residual_unrounded(bench, dtype):
     weight = quantize(table, Packing(8, 64, 70, 72)).to(bench.torch_device)
     ids = torch.tensor([[3, 69, 0]], device=bench.torch_device)
     assert torch.equal(quantized.lookup(weight, ids).float(), weight.dequantize(dtype=torch.float32)[ids])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("bits, block", [(4, 64), (8, 128)])
+@pytest.mark.parametrize("rows, columns, tail", [(8672, 2048, 224), (2048, 3824, 0), (50257, 768, 0)])
+def test_products_of_full_size_repeat_bit_for_bit(gpu_bench, rows, columns, tail, bits, block):
+    torch.manual_seed(0)
+    floats = torch.randn(rows, columns, device="cuda").bfloat16()
+    weight = quantize(floats, Packing(bits, block, rows, columns, tail))
+    for tokens in (1, 8, 9, 16, 17, 48, 64, 100, matmul.MAX_TOKENS, matmul.MAX_TOKENS + 1):
+        x = torch.randn(tokens, columns, device="cuda").bfloat16()
+        first, *others = (quantized.product(x, weight, wide=True, overlap=True) for _ in range(4))
+        assert error(first, x.double() @ weight.dequantize().double().T) < 1e-4, tokens
+        assert all(torch.equal(first, other) for other in others), tokens
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bf16_kernels_round_weights_of_any_size_as_pytorch_does(bench, bits):
+    torch.manual_seed(0)
+    sizes = torch.cat([torch.zeros(1), 2.0 ** torch.arange(-70, 25, 3)])
+    floats = (torch.randn(len(sizes), 64) * sizes[:, None]).bfloat16()
+    weight = quantize(floats, Packing(bits, 64, *floats.shape)).to(bench.torch_device)
+    want, eye = weight.dequantize(), torch.eye(64, dtype=torch.bfloat16, device=bench.torch_device)
+    assert torch.equal(next(quantized.pieces(weight, torch.bfloat16))[1], want)
+    for tokens in (1, 20):
+        assert torch.equal(quantized.product(eye[-tokens:], weight), want.T[-tokens:])

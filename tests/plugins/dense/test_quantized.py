@@ -7,7 +7,7 @@ import pytest
 
 from mamba3_plugins.cuda import compiler
 from mamba3_plugins.cuda.launch import Kernel
-from mamba3_plugins.dense import MATVEC_KINDS, qualify, quantized
+from mamba3_plugins.dense import MATVEC_KINDS, matmul, qualify, quantized
 from mamba3_plugins.quantized import Packing
 from tests.twin import Twin
 
@@ -49,6 +49,28 @@ def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
     call = kind, dtype, packing(20, *sizes), layer_norm, 1e-5, tokens
     bench.device.load(*quantized.matvec(*call, bench.device.target.arch).kernels)
     assert qualify.matvec_fault(bench.device, *call) == ""
+
+
+# Dtype, and rows, columns, bits, block and tail. Columns end within a stage or a block, or go round the ring.
+MATMULS = [
+    ("bf16", (20, 328, 4, 64, 4)),
+    ("f16", (21, 72, 8, 32, 0)),
+    ("bf16", (20, 2048, 8, 128, 3)),
+    ("f16", (20, 1560, 4, 32, 0)),
+    ("bf16", (20, 3824, 4, 128, 0)),
+]
+
+
+@pytest.mark.parametrize("arch", [80, 90])  # whose instructions, mma or wgmma, both run on an sm_90
+@pytest.mark.parametrize("tiling", matmul.TILINGS, ids=lambda tiling: str(tiling.tokens))
+@pytest.mark.parametrize("dtype, sizes", MATMULS)
+def test_each_tiling_of_many_tokens(bench, dtype, sizes, tiling, arch):
+    if bench.device.target.arch < 80 or (arch == 90 and bench.device.target.arch != 90):
+        pytest.skip("this GPU lacks the instructions")
+    if bench.torch_device == "cpu" and matmul.ROWS * tiling.tokens * sizes[1] > 1 << 21:
+        pytest.skip("too slow on the twin")
+    bench.device.load(*matmul.matmul(dtype, packing(*sizes), 1, arch, tiling, 2).kernels)
+    assert qualify.matmul_fault(bench.device, dtype, packing(*sizes), arch, tiling) == ""
 
 
 @pytest.mark.parametrize(
@@ -109,6 +131,9 @@ def test_they_compile_without_spills(arch):
     for plan in (
         quantized.matvec("project", dtype, layout, False, 1e-5, 1, arch),
         quantized.dequantize(dtype, layout, 1),
+        *(matmul.matmul(dtype, layout, 1, arch, tiling, 1) for tiling in matmul.TILINGS if arch >= 80),
     ):
         report = compiler.compile_kernel(plan.kernels[0], arch)[1]
-        assert re.search(r"\b0 bytes spill stores", report) and "warning" not in report, report
+        assert re.search(r"\b0 bytes spill stores", report) and not re.search("warning|serializ", report), (
+            report
+        )

@@ -61,6 +61,9 @@ DEVICE Words<4> load_once(const void* from) { return *static_cast<const Words<4>
 DEVICE void prefetch(const void*, i64) {}
 DEVICE void copy_async(void* to, const void* from) { *static_cast<Words<4>*>(to) = load_once(from); }
 DEVICE void await_copies() {}
+DEVICE void commit_copies() {}
+template <int PENDING>
+DEVICE void await_batches() {}
 
 DEVICE void atomic_add(i64& to, i64 x) { to += x; }
 
@@ -86,6 +89,10 @@ DEVICE float half_of(u32 word, int half) {
 DEVICE u32 pack(float low, float high) {
   const auto round = DTYPE == F16 ? float_to_f16 : float_to_bf16;
   return round(low) | u32(round(high)) << 16;
+}
+DEVICE u32 multiply_add_packed(u32 x, u32 y, u32 z) {
+  const auto half = [&](int i) { return __builtin_fmaf(half_of(x, i), half_of(y, i), half_of(z, i)); };
+  return pack(half(0), half(1));
 }
 DEVICE u32 add_packed(u32 x, u32 y) {
   return pack(half_of(x, 0) + half_of(y, 0), half_of(x, 1) + half_of(y, 1));
@@ -148,6 +155,7 @@ DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool a
 }
 DEVICE void wgmma_fence() {}
 DEVICE void wgmma_commit() {}
+template <int PENDING = 0>
 DEVICE void wgmma_wait() {}
 DEVICE void wgmma_publish() {}
 DEVICE void pin(float&) {}
