@@ -11,6 +11,8 @@ constexpr int RUN = COLUMNS % 4 ? 1 : 4, OWN_RUNS = CEIL_DIV(COLUMNS / RUN, THRE
 DEVICE int own_run(int i) { return i * THREADS + thread_index(); }
 DEVICE bool inside(int i) { return COLUMNS / RUN % THREADS == 0 || own_run(i) < COLUMNS / RUN; }
 
+using Normed = Vector<T, RUN>;
+
 struct Spread {
   Floats<RUN> run[OWN_RUNS];
 
@@ -38,9 +40,9 @@ DEVICE void row_sums(float (&sums)[ROWS], const Spread (&rows)[ROWS], float (*sc
   }
 }
 
-// Writes the rows' RMS norms, or LayerNorms, `stride` elements apart. It takes 2 ROWS rows of scratch.
+// Stores the rows' RMS norms, or LayerNorms, each run at place(row, run). It takes 2 ROWS rows of scratch.
 template <int ROWS>
-DEVICE void normalise(T* to, int stride, const Spread (&rows)[ROWS], const Spread& weight, const float* bias,
+DEVICE void normalise(auto place, const Spread (&rows)[ROWS], const Spread& weight, const float* bias,
                       float (*scratch)[WARPS]) {
   float mean[ROWS] = {}, squares[ROWS];
   if (LAYER_NORM) row_sums(mean, rows, scratch + ROWS, [](float x, int) { return x * (1.0f / COLUMNS); });
@@ -49,11 +51,11 @@ DEVICE void normalise(T* to, int stride, const Spread (&rows)[ROWS], const Sprea
     const float scale = inverse_sqrt(squares[r] * (1.0f / COLUMNS) + NORM_EPS);
     EACH (i, OWN_RUNS) {
       if (!inside(i)) continue;
-      Vector<T, RUN> normed;
+      Normed normed;
       EACH (e, RUN)
         normed[e] = narrow((rows[r].run[i][e] - mean[r]) * scale * weight.run[i][e] +
                            (LAYER_NORM ? bias[own_run(i) * RUN + e] : 0));
-      reinterpret_cast<Vector<T, RUN>*>(to + r * stride)[own_run(i)] = normed;
+      *place(r, own_run(i)) = normed;
     }
   }
 }

@@ -13,6 +13,10 @@ from mamba3_plugins.scan.shape import ITEM_BYTES
 # the weight out for cuBLAS moves about 5, mostly through the slower memory.
 LINEAR_TOKENS = 48
 _OWN_ROWS = 4  # in which a thread of dequantize.cu takes 8 columns
+# A launch that overlaps the one before it piles its blocks onto the multiprocessors that come free first.
+# Shared memory that it does not need spreads them: 76 KiB allows two on each of an sm_90, and 114 KiB one.
+# By kind, and whether there are at most two tokens.
+_RESERVED_KIB = {("project", True): 76, ("gate", True): 76, ("add", True): 76, ("add", False): 114}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -64,6 +68,8 @@ def matvec(
         "HAS_TAIL": packing.tail > 0,
         "RESIDENT": 3 if small else 2,
     }
+    if arch == 90:
+        shared_bytes = max(shared_bytes, 1024 * _RESERVED_KIB.get((kind, padded <= 2), 0))
     kernel = Kernel.of("dense/matvec", dense.THREADS, shared_bytes, **constants)
     blocks = ceil_div(packing.rows - packing.tail, 8 * tiles * rounds) + ceil_div(packing.tail, 8)
     rows = packing.rows // (2 if kind == "gate" else 1)
