@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 from dataclasses import replace
 
@@ -145,6 +146,7 @@ def training(
     name: str, shape: LayerShape, batch: int, time: int, with_peer: bool, dtype: torch.dtype = torch.bfloat16
 ) -> tuple[Row, Work]:
     """Forward and backward through autograd. Peak memory counts inputs and gradients too."""
+    gc.collect()  # or an earlier row's memory could be freed after it has been counted
     before = torch.cuda.memory_allocated()
     proj, params = layer_inputs(shape, batch, time, dtype)
     d_out = torch.randn_like(proj[..., : shape.inner])

@@ -7,7 +7,6 @@ import functools
 import importlib
 import importlib.util
 import sys
-import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -54,9 +53,8 @@ def load(autotune: bool) -> bool:
     """Whether the peer is there. Without `autotune`, it is held to its winners, which saves many minutes."""
     if (spec := importlib.util.find_spec("mamba_ssm")) is None:
         return False
-    package = types.ModuleType("mamba_ssm")  # its own __init__ imports extensions that Mamba-3 does not use
-    package.__path__ = list(spec.submodule_search_locations or ())
-    sys.modules["mamba_ssm"] = package
+    # Its own __init__ is not run, since it imports extensions that Mamba-3 does not use.
+    sys.modules["mamba_ssm"] = importlib.util.module_from_spec(spec)
     for name, winner in {} if autotune else WINNERS.items():
         kernel = _find(name)
         kernel.configs = [

@@ -1,12 +1,14 @@
 """The parts of the GPU benchmark that need no GPU."""
 
+import sys
 from dataclasses import asdict
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
 import torch
 
-from benchmarks import layers
+from benchmarks import layers, peer
 from benchmarks.chart import chart, grid
 from benchmarks.rows import Row, checked
 
@@ -18,6 +20,15 @@ def test_the_peer_is_taken_at_its_best():
     assert row.ratio == 4
     row.peer_ms = 1.5
     assert row.ratio == 3
+
+
+def test_the_peer_loads_twice_without_running_its_init(tmp_path, monkeypatch):
+    (tmp_path / "mamba_ssm").mkdir()
+    (tmp_path / "mamba_ssm" / "__init__.py").write_text("import an_extension_that_is_not_built")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        sys.modules.pop("mamba_ssm", None)
+        assert peer.load(autotune=True) and peer.load(autotune=True)
 
 
 @pytest.mark.parametrize("wrong", [1.1, torch.nan])

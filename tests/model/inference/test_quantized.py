@@ -14,7 +14,7 @@ from mamba3_model.layers.quantized import QuantizedWeight
 from mamba3_model.ops import gpu, quantized
 from mamba3_plugins.dense import matmul, qualify
 from mamba3_plugins.quantized import Packing
-from tests.kernels import TORCH_DTYPES, bench, empty_cache, gpu_bench, pool_for
+from tests.kernels import TORCH_DTYPES, Bench, bench, empty_cache, gpu_bench, pool_for
 from tests.support import LOGITS_BOUND, error
 
 __all__ = ["bench", "empty_cache", "gpu_bench"]
@@ -125,3 +125,13 @@ def test_bf16_kernels_round_weights_of_any_size_as_pytorch_does(bench, bits):
     assert torch.equal(next(quantized.pieces(weight, torch.bfloat16))[1], want)
     for tokens in (1, 20):
         assert torch.equal(quantized.product(eye[-tokens:], weight), want.T[-tokens:])
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_bf16_scales_are_exact_to_their_stated_limits_and_never_finite_and_wrong_above(monkeypatch, bits):
+    Bench("twin", monkeypatch)
+    weight = quantize(torch.linspace(-1, 1, 64).expand(3, -1).bfloat16(), Packing(bits, 64, 3, 64))
+    weight.scales[:, 0] = torch.tensor([2.0**-94 * 129 / 128, 2.0**27 * 255 / 256, 2.0**27])
+    got = next(quantized.pieces(weight, torch.bfloat16))[1]
+    assert torch.equal(got[:2], weight.dequantize()[:2])
+    assert not quantized.product(torch.ones(1, 64).bfloat16(), weight)[0, 2].isfinite()
