@@ -10,12 +10,12 @@ import torch
 
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.quantizer import float_weights, least_scale, stored_tensors
-from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.quantized import quantization_of, quantized_weights
 from mamba3_model.streaming.analysis import DTYPES, ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import Use
 from mamba3_model.streaming.explicit_state import ExplicitState
 from mamba3_model.streaming.signature import Tensors
+from mamba3_model.torch_internals import forward_is_altered
 from mamba3_runtime.backends.pytorch.live import language_manifest, module_manifest
 from mamba3_runtime.bundle.manifest import Manifest, Quantization
 

@@ -15,10 +15,10 @@ from torch.autograd.function import once_differentiable
 from mamba3_finetune.device import compute_dtype, try_launch
 from mamba3_finetune.optim.gradients import gradient_slot
 from mamba3_model.layers.blocks import Residual, Steps
-from mamba3_model.layers.checks import is_plain
 from mamba3_model.layers.norms import RMSNorm
 from mamba3_model.layers.quantized import QuantizedLinear, QuantizedWeight
 from mamba3_model.ops import gpu, quantized
+from mamba3_model.torch_internals import is_plain
 from mamba3_plugins import dense, training
 
 _MAX_WIDTH = 8192  # a wider row does not fit a thread block's registers

@@ -13,9 +13,9 @@ from mamba3_finetune.language.blocks import TrainingSteps, is_product
 from mamba3_finetune.language.cross_entropy import head_loss
 from mamba3_model import Mamba3LM
 from mamba3_model.layers.blocks import Residual
-from mamba3_model.layers.checks import is_plain
 from mamba3_model.layers.language_model import Backbone
 from mamba3_model.layers.quantized import LINEARS
+from mamba3_model.torch_internals import is_plain
 
 
 class NextTokenLoss(nn.Module):

@@ -14,10 +14,10 @@ from mamba3_model.inference.adapters import AdapterBank
 from mamba3_model.inference.linears import FusedLinear, FusedQuantizedLinear
 from mamba3_model.inference.state_pool import StatePool
 from mamba3_model.layers.blocks import Residual, Steps
-from mamba3_model.layers.checks import forward_is_altered
 from mamba3_model.layers.language_model import Mamba3LM
 from mamba3_model.layers.quantized import LINEARS, QUANTIZED_LAYERS, QuantizedEmbedding, QuantizedLinear
 from mamba3_model.ops import gpu, quantized
+from mamba3_model.torch_internals import forward_is_altered
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
 from mamba3_plugins.dense import qualify

@@ -12,6 +12,7 @@ from mamba3_model.checkpoint.config import layer_shape
 from mamba3_model.interop.probe import UnknownCode, form_of_a
 from mamba3_model.layers.mixer import Mamba3
 from mamba3_model.layers.norms import RMSNorm
+from mamba3_model.torch_internals import has_hooks
 from mamba3_plugins.scan.shape import LayerShape
 
 _log = logging.getLogger(__name__)
@@ -20,7 +21,6 @@ _Module = TypeVar("_Module", bound=nn.Module)
 _METHODS = ("forward", "step", "_preprocess", "_postprocess")
 _OUR_NAMES = ("shape", "stream", "scan_parameters", "run_scan", "_project_and_scan", "state_spec")
 _HARMLESS = ("__init__", "__repr__", "extra_repr")
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def convert(module: _Module, a_activation: str | None = None) -> _Module:
@@ -96,7 +96,7 @@ def _check_subclass(cls: type, base: type, notes: list[str]) -> None:
 
 
 def _check_untouched(module: nn.Module, cls: type, subject: str) -> None:
-    if any(getattr(module, hooks) for hooks in _HOOKS):
+    if has_hooks(module):
         raise ValueError(f"{subject} has a hook, which may change the maths; remove it first")
     for name in _METHODS:
         method = getattr(cls, name, None)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mamba3_model.torch_internals import raw_stream
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.launch import Device, Plan
 from mamba3_plugins.scan.loader import Scan, load_scan
@@ -55,8 +56,7 @@ def run(device: Device, plan: Plan, **values: Tensor | float | None) -> None:
         with torch.cuda.device(index):
             return run(device, plan, **values)
     workspace = empty((plan.workspace_bytes,), torch.uint8, like) if plan.workspace_bytes else None
-    # The public torch.cuda.current_stream builds a Stream object, which costs about as much as a launch.
-    stream = torch._C._cuda_getCurrentRawStream(index) if index >= 0 else 0
+    stream = raw_stream(index) if index >= 0 else 0
     plan.run(device, stream, 0 if workspace is None else workspace.data_ptr(), **fields)
 
 

@@ -22,6 +22,7 @@ from mamba3_model.ops.reference import scan_chunked
 from mamba3_model.streaming.precision import InFloat32
 from mamba3_model.streaming.replay.spellings import SPELLINGS
 from mamba3_model.streaming.signature import Signature, Tensors
+from mamba3_model.torch_internals import write_count
 
 LAYER = "Mamba3"  # the name of a call of a layer's scan
 _READS = {"item", "tolist", "numpy", "bool", "int", "float", "index", "array"}
@@ -129,9 +130,9 @@ class Recording(TorchFunctionMode):
         if name in SPELLINGS and (result := self._respell(name, args, kwargs)) is not NotImplemented:
             return result
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        version = None if first is None else first._version
+        version = None if first is None else write_count(first)
         result = func(*args, **kwargs)
-        in_place = first is not None and first._version != version
+        in_place = first is not None and write_count(first) != version
         results = tensors_of(first if in_place else result)
         if results and (in_place or result is not first or name == "contiguous"):
             self._note(name.strip("_"), func, (args, kwargs), results, in_place)

@@ -11,8 +11,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mamba3_model import Mamba3, Mamba3LM
 from mamba3_model.inference.fused import FusedLM
@@ -21,6 +19,8 @@ from mamba3_model.ops import gpu
 from mamba3_model.streaming.analysis import ModuleAnalysis, own_dtype
 from mamba3_model.streaming.carried_state import advance_in_pool, carrying_state
 from mamba3_model.streaming.equivalence import analyze_live
+from mamba3_model.streaming.replay.recording import tensors_of
+from mamba3_model.torch_internals import TorchDispatchMode, is_in_place, raw_stream
 from mamba3_plugins.cuda import driver
 from mamba3_plugins.cuda.arrays import View
 from mamba3_plugins.cuda.queues import Queue
@@ -121,10 +121,10 @@ class _ReplayCheck(TorchDispatchMode):
             waits = any(x is not None and x.dtype in (torch.bool, torch.uint8) for x in args[1])
         else:
             waits = bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags))
-        tensors = [x for x in tree_leaves((args, kwargs, result)) if isinstance(x, Tensor)]
+        tensors = tensors_of((args, kwargs, result))
         if waits or name.startswith("lift_fresh") or any(x.device != self.device for x in tensors):
             self.found = self.found or name
-        if func._schema.is_mutable:
+        if is_in_place(func):
             self.writes_weights |= bool(self._weights & _storages(tensors))
         return result
 
@@ -198,7 +198,7 @@ class _ModuleBackend(_LiveBackend):
             stage.uploaded_rows = stage.rows
         if self.queue and (copies := stage.device_copies(batch, stage.address)):
             self.queue.synchronize()  # the inputs are ready in its order, and torch works on another stream
-            stream = torch._C._cuda_getCurrentRawStream(self.queue.ordinal)
+            stream = raw_stream(self.queue.ordinal)
             for copy in copies:
                 driver.call("cuMemcpyAsync", *copy, stream)
 

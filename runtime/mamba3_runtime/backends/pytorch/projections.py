@@ -16,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 
 from mamba3_model import Mamba3
 from mamba3_model.ops import gpu
+from mamba3_model.torch_internals import own_tensors
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Plan
 
@@ -26,10 +27,10 @@ class FusedProjections(TorchFunctionMode):
     def __init__(self, parts: Iterable[nn.Module]) -> None:
         super().__init__()
         layers = [x for part in parts if isinstance(part, Mamba3) for x in (part.in_proj, part.out_proj)]
-        self._weights = {id(x.weight) for x in layers if type(x) is nn.Linear and "weight" in x._parameters}
-        self._overlaps = (
-            False  # the first launch waits for all before it, so that later steps may start early
-        )
+        plain = (x for x in layers if type(x) is nn.Linear and "weight" in own_tensors(x)[0])
+        self._weights = {id(x.weight) for x in plain}
+        # The first launch waits for all before it, so that later steps may start early.
+        self._overlaps = False
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         is_ours = func is F.linear and len(args) == 3 and args[2] is None and id(args[1]) in self._weights

@@ -1,7 +1,6 @@
 """Noticing the changes to a live module that a CUDA graph of it would miss.
 
 A graph reads tensors at fixed addresses and runs no Python, so it follows only what is written in place.
-Every call asks, so this reads torch's own tables: its public iterators would take longer than a step.
 """
 
 from __future__ import annotations
@@ -11,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules import module as torch_module
 
 from mamba3_model import Mamba3
+from mamba3_model.torch_internals import forward_hooks, global_forward_hooks, own_children, own_tensors
 
 _SCALARS = frozenset({bool, int, float, str, type(None)})
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
@@ -25,13 +24,15 @@ class Watch:
 
     def __init__(self, module: nn.Module) -> None:
         self.parts = parts = list(module.modules())
-        tables: list[Any] = [x for part in parts for x in (part._parameters, part._buffers) if x]
-        tables += [part._modules for part in parts if part._modules or isinstance(part, _CONTAINERS)]
+        tables: list[Any] = [x for part in parts for x in own_tensors(part) if x]
+        tables += [
+            own_children(part) for part in parts if own_children(part) or isinstance(part, _CONTAINERS)
+        ]
         self._tables = [table.values() for table in tables]
         self._members = list(chain(*self._tables))  # kept alive, so that no other object takes their ids
         self._tensors = [x for x in self._members if isinstance(x, Tensor) and x.layout is torch.strided]
-        self._hooks = [x for part in parts for x in (part._forward_pre_hooks, part._forward_hooks)]
-        self._hooks += [torch_module._global_forward_pre_hooks, torch_module._global_forward_hooks]
+        self._hooks = [x for part in parts for x in forward_hooks(part)]
+        self._hooks += global_forward_hooks()
         self._mixers = [part for part in parts if isinstance(part, Mamba3)]
         self._attributes = [
             (vars(part), name)
