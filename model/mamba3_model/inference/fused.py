@@ -125,7 +125,7 @@ class _PoolSteps(Steps):
 
 
 class _GemmSteps(_PoolSteps):
-    """cuBLAS for the products, and a kernel for the work between each two."""
+    """Each product on its own, and a kernel for the work between each two."""
 
     kept: Tensor | None = None  # after the last scan, no state needs the tokens whose logits are not wanted
 
@@ -169,7 +169,7 @@ class _GemmSteps(_PoolSteps):
 
 
 class _AdaptedSteps(_GemmSteps):
-    """Each row's adapter comes first, where its launches overlap the one before, and cuBLAS adds to it."""
+    """Each row's adapter comes first, where its launches overlap the one before, and the product is added."""
 
     def __init__(self, bank: AdapterBank, *arguments: Any) -> None:
         super().__init__(*arguments)

@@ -1,7 +1,7 @@
 """Products with a quantised weight, none of which keeps a widened copy or saves one for the backward pass.
 
-On a GPU, up to 128 tokens take a kernel that reads the codes. Otherwise the weight is dequantised a piece
-of rows at a time, into memory that the allocator hands out again for the next piece.
+On a GPU, a batch or a short prompt takes a kernel that reads the codes. Otherwise the weight is dequantised
+a piece of rows at a time, into memory that the allocator hands out again for the next piece.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ PIECE_WEIGHTS = {"cuda": 1 << 25, "cpu": 1 << 19}
 
 
 def operands(weight: QuantizedWeight) -> dict[str, Tensor]:
-    """The weight's tensors, as the fields of matvec.cu's Args."""
+    """The weight's tensors, as fields of the kernels' Args."""
     tensors = {"codes": weight.codes, "scales": weight.scales, "weight": weight.tail}
     return {name: gpu.readable(x) for name, x in tensors.items() if x is not None}
 

@@ -72,8 +72,8 @@ def _matmul(device: Device, dtype: str, packing: Packing, tokens: int, overlap: 
         *(kernel for tiling in matmuls.TILINGS for kernel in matmuls.matmul(*sizes, tiling, 2).kernels)
     )
     find_fault = functools.partial(matmul_fault, device, dtype, packing, device.target.arch, choice[0])
-    plan = _checked(device, matmuls.matmul(*sizes, *choice), find_fault)
-    return plan and _overlapping(plan, overlap)
+    both = _checked(device, matmuls.matmul(*sizes, choice[0], 2), find_fault)  # split, it has both kernels
+    return both and _overlapping(matmuls.matmul(*sizes, *choice), overlap)
 
 
 matmul: Callable[..., Plan | None] = functools.lru_cache(maxsize=4096)(_matmul)
@@ -87,8 +87,8 @@ def _overlapping(plan: Plan, overlap: bool) -> Plan:
 def _checked(device: Device, plan: Plan, find_fault: Callable[[], str]) -> Plan | None:
     kernel = plan.launches[0].kernel
     if (device, kernel) not in _verdicts:
-        device.load(kernel)
-        key = "verdict", device.identity, kernel.source, kernel.files
+        device.load(*plan.kernels)
+        key = "verdict", device.identity, *((each.source, each.files) for each in plan.kernels)
         fault = b"" if device.identity in QUALIFIED else cache.cached(key, lambda: find_fault().encode())
         if fault:
             message = f"the quantised {kernel.name} kernel failed its check on {device.identity}"

@@ -115,6 +115,17 @@ def test_16_bit_products_without_tensor_cores():
     assert qualify.matvec_fault(device, *call) == qualify.dequantize_fault(device, *call[1:3]) == ""
 
 
+def test_a_verdict_covers_the_kernel_that_adds_the_splits(empty_cache, monkeypatch):
+    def passes(fault):
+        monkeypatch.setattr(qualify, "matmul_fault", lambda *sizes: fault)
+        return qualify.matmul(Twin(), "bf16", packing(20, 64, 4, 64, 0), 20, False) is not None
+
+    assert passes("") and passes("it is not asked again")
+    monkeypatch.setattr(matmul, "_MAX_SPLITS", 4)  # which changes only that kernel
+    with pytest.warns(RuntimeWarning, match="it is wrong"):
+        assert not passes("it is wrong")
+
+
 def test_a_wrong_kernel_is_passed_over_and_its_verdict_is_kept(empty_cache):
     call = "gate", "bf16", packing(20, 200, 8, 128), True, 1e-5
     for launches in (1, 0):
