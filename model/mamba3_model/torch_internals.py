@@ -35,14 +35,14 @@ def has_hooks(module: nn.Module) -> bool:
 def forward_is_altered(module: nn.Module) -> bool:
     """Whether the module has a forward hook, or a method that was patched on the instance."""
     patched = "forward" in vars(module) or "stream" in vars(module)
-    return patched or bool(module._forward_hooks or module._forward_pre_hooks)
+    return patched or any(forward_hooks(module))
 
 
 def is_plain(module: nn.Module, cls: type[nn.Module]) -> bool:
     """Whether calling the module runs the code of `cls` and nothing else, forward and backward."""
     if type(module) is not cls or forward_is_altered(module):
         return False
-    return not (module._backward_hooks or module._backward_pre_hooks or torch_module._has_any_global_hook())
+    return not (has_hooks(module) or torch_module._has_any_global_hook())
 
 
 # The public iterators take longer than a small module's step, and a live module is checked at every one.

@@ -22,7 +22,7 @@ class Tiling(NamedTuple):
 ROWS = 64  # of a block
 # The fastest on an H200 at the 1.5B size. With fewer tokens matvec.cu is faster, and with more cuBLAS is.
 TILINGS = (Tiling(32, 128, 75, 3, 4.5), Tiling(64, 128, 99, 2, 2.25), Tiling(128, 64, 99, 2, 2.25))
-MIN_TOKENS, MAX_TOKENS = 17, 128
+MIN_TOKENS, MAX_TOKENS = 17, TILINGS[-1].tokens
 _MAX_SPLITS = 8
 _SPLIT_COLUMNS = 256  # the least that repay a block's partial sums
 _PREFETCHED_BYTES = 24 << 20
