@@ -16,7 +16,7 @@ from mamba3_plugins.dense import matmul as matmuls
 from mamba3_plugins.dense.quantized import LINEAR_TOKENS
 from mamba3_plugins.quantized import Packing
 
-QUALIFIED = frozenset({"NVIDIA H200, NVRTC 13.0"})  # where the whole GPU test suite has passed
+QUALIFIED: frozenset[str] = frozenset()  # devices on which these kernels have passed the whole GPU test suite
 # Relative L2 error. Rounding gives about a quarter of it or less.
 BOUNDS = {"f32": 1e-5, "f16": 3e-3, "bf16": 2e-2}
 _ROWS, _TAIL = 142, 11  # more than one block of any kernel, and no whole number of tiles
