@@ -26,6 +26,5 @@ KERNEL(THREADS, 1) ENTRY(const Args a) {
       reinterpret_cast<Floats<RUN>*>(a.residual + first)[own_run(i)] = x.run[i];
     }
   }
-  const auto place = [&](int, int run) { return reinterpret_cast<Normed*>(a.out + first) + run; };
-  normalise(place, {x}, weight, a.norm_bias, shared<float[2][WARPS]>());
+  normalise(a.out + first, 0, {x}, weight, a.norm_bias, shared<float[2][WARPS]>());
 }

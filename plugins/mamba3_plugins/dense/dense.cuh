@@ -11,8 +11,6 @@ constexpr int RUN = COLUMNS % 4 ? 1 : 4, OWN_RUNS = CEIL_DIV(COLUMNS / RUN, THRE
 DEVICE int own_run(int i) { return i * THREADS + thread_index(); }
 DEVICE bool inside(int i) { return COLUMNS / RUN % THREADS == 0 || own_run(i) < COLUMNS / RUN; }
 
-using Normed = Vector<T, RUN>;
-
 struct Spread {
   Floats<RUN> run[OWN_RUNS];
 
@@ -40,9 +38,9 @@ DEVICE void row_sums(float (&sums)[ROWS], const Spread (&rows)[ROWS], float (*sc
   }
 }
 
-// Stores the rows' RMS norms, or LayerNorms, each run at place(row, run). It takes 2 ROWS rows of scratch.
+// Writes the rows' RMS norms, or LayerNorms, `stride` elements apart. It takes 2 ROWS rows of scratch.
 template <int ROWS>
-DEVICE void normalise(auto place, const Spread (&rows)[ROWS], const Spread& weight, const float* bias,
+DEVICE void normalise(T* to, int stride, const Spread (&rows)[ROWS], const Spread& weight, const float* bias,
                       float (*scratch)[WARPS]) {
   float mean[ROWS] = {}, squares[ROWS];
   if (LAYER_NORM) row_sums(mean, rows, scratch + ROWS, [](float x, int) { return x * (1.0f / COLUMNS); });
@@ -51,11 +49,11 @@ DEVICE void normalise(auto place, const Spread (&rows)[ROWS], const Spread& weig
     const float scale = inverse_sqrt(squares[r] * (1.0f / COLUMNS) + NORM_EPS);
     EACH (i, OWN_RUNS) {
       if (!inside(i)) continue;
-      Normed normed;
+      Vector<T, RUN> normed;
       EACH (e, RUN)
         normed[e] = narrow((rows[r].run[i][e] - mean[r]) * scale * weight.run[i][e] +
                            (LAYER_NORM ? bias[own_run(i) * RUN + e] : 0));
-      *place(r, own_run(i)) = normed;
+      reinterpret_cast<Vector<T, RUN>*>(to + r * stride)[own_run(i)] = normed;
     }
   }
 }

@@ -28,8 +28,7 @@ DEVICE void run(const Args& a, u32 block) {
     await_previous_launch();
     EACH (t, TOKENS)
       EACH (i, CEIL_DIV(PIECES, THREADS))
-        if (own_run(i) < PIECES)
-          copy_async(&s.x[t][swizzled(own_run(i))], a.input + start_of(t) + own_run(i) * PIECE);
+        if (own_run(i) < PIECES) copy_async(&s.x[t][own_run(i)], a.input + start_of(t) + own_run(i) * PIECE);
     if (KIND == ADD && writes()) before = a.residual[token * a.rows + first + row + Tiles::offset(a)];
     if (BITS && KIND == LINEAR && a.accumulate && writes())
       before = widen(a.out[token * a.rows + first + row + Tiles::offset(a)]);
@@ -40,11 +39,8 @@ DEVICE void run(const Args& a, u32 block) {
     await_previous_launch();
     EACH (group, TOKENS / AT_ONCE) {
       EACH (t, AT_ONCE) x[t].load(a.residual + start_of(group * AT_ONCE + t));
-      const auto place = [&](int t, int run) {
-        constexpr int RUNS = PIECE / RUN;
-        return reinterpret_cast<Normed*>(s.x[group * AT_ONCE + t]) + swizzled<RUNS>(run);
-      };
-      normalise(place, x, norm_weight, a.norm_bias, s.scratch + 2 * group * AT_ONCE);
+      normalise(reinterpret_cast<T*>(s.x[group * AT_ONCE]), sizeof(s.x[0]) / sizeof(T), x, norm_weight,
+                a.norm_bias, s.scratch + 2 * group * AT_ONCE);
     }
   }
   sync_block();

@@ -39,13 +39,6 @@ struct Shared {
   float scratch[2 * TOKENS][WARPS];
 };
 
-// Where a piece of a token is in `x`, or a part of one. With codes, a row's four lanes read pieces that lie
-// two or four apart, and would otherwise share banks.
-template <int PARTS = 1>
-DEVICE int swizzled(int at) {
-  return BITS && TOKENS > 2 ? at ^ (at >> 2 & 3 * PARTS) : at;
-}
-
 // This lane's row of a tile, among the outputs. With GATE, each odd tile has the gates of the one before it.
 DEVICE i64 own_row(i64 first, int tile) {
   return first + 8 * (KIND == GATE ? tile / 2 : tile) + lane_index() / 4;
@@ -85,7 +78,7 @@ struct PlainTiles {
     // Tokens are the left operand's rows.
     float sums[TILES][2][4] = {};
     EACH (i, OWN_PIECES) {
-      const Words<4> x = has_piece(i) ? s.x[lane / 4 % TOKENS][swizzled(own_piece(i))] : Words<4>{};
+      const Words<4> x = has_piece(i) ? s.x[lane / 4 % TOKENS][own_piece(i)] : Words<4>{};
       EACH (tile, TILES)
         EACH (half, 2)
           mma(sums[tile][half], {x[2 * half], 0, x[2 * half + 1], 0}, weights[tile][i][2 * half],
@@ -99,7 +92,7 @@ struct PlainTiles {
     for (int token = 0; token < TOKENS; ++token) {
       float sums[TILES] = {};
       EACH (i, OWN_PIECES) {
-        const Words<4> x = has_piece(i) ? s.x[token][swizzled(own_piece(i))] : Words<4>{};
+        const Words<4> x = has_piece(i) ? s.x[token][own_piece(i)] : Words<4>{};
         EACH (tile, TILES)
           EACH (e, PIECE) sums[tile] = fmaf(element(weights[tile][i], e), element(x, e), sums[tile]);
       }
@@ -151,7 +144,7 @@ struct QuantizedTiles {
   // Part `part` of the token's columns that go with one piece of codes.
   static DEVICE Words<4> columns(const Shared& s, int token, int piece, int part) {
     const int at = piece * (PIECE_CODES / PIECE) + part;
-    return WHOLE || at < PIECES ? s.x[token][swizzled(at)] : Words<4>{};
+    return WHOLE || at < PIECES ? s.x[token][at] : Words<4>{};
   }
 
 #if DTYPE != F32 && HAS_MMA
