@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import json
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from benchmarks import finetune, sizes, timing
 from benchmarks.models import DECODED, on_the_reference
-from benchmarks.rows import PLAIN_MARGIN, checked, distance
+from benchmarks.rows import PLAIN_MARGIN, Work, checked, distance
 from mamba3_finetune import add_lora
 from mamba3_model import Mamba3LM
 from mamba3_model.checkpoint.quantizer import quantize_language_model
@@ -24,9 +25,10 @@ from mamba3_runtime import Runtime
 MODES = ("bf16", "int8", "int4")
 CALLS = [  # batch and length
     *((batch, 1) for batch in (1, 8, 16, 32, 64, 128)),
-    *((1, time) for time in (128, 256, 512, 1024, 2048)),
+    *((1, time) for time in (64, 128, 192, 256, 384, 512, 768, 1024, 2048)),
     (8, 2048),
 ]
+TURNS = 7
 Figures = dict[str, Any]
 
 
@@ -36,36 +38,57 @@ def model_of(size: str, mode: str, device: str) -> Mamba3LM:
 
 
 @torch.no_grad()
-def last_logits(model: Mamba3LM, ids: np.ndarray, dtype: torch.dtype) -> Tensor:
-    """Of plain PyTorch, on the model's own weights."""
+def logits_after(model: Mamba3LM, ids: np.ndarray, lengths: list[int], dtype: torch.dtype) -> Tensor:
+    """Of plain PyTorch on the model's own weights, after each of these prefixes of `ids`."""
     packings = {name: weight.packing for name, weight in quantized_weights(model).items()}
     plain = Mamba3LM.from_weights(model.config, model.state_dict(), dtype, packings)
     with on_the_reference():
         hidden = plain.backbone(torch.tensor(ids[None], device=model.lm_head.weight.device))[0]
-        return plain.lm_head(hidden[:, -1]).cpu()
+        return plain.lm_head(hidden[0, [n - 1 for n in lengths], None]).cpu()
 
 
-def call(runtime: Runtime, model: Mamba3LM, batch: int, time: int) -> Figures:
-    """The last stream is checked first, as in the speed table."""
-    ids = np.random.default_rng(0).integers(model.config.vocab_size, size=(batch, max(time, DECODED)))
-    streams = [runtime.open() for _ in range(batch)]
-    for piece in np.split(ids, ids.shape[1] // time, axis=1):
-        inputs = dict(zip(streams, piece.tolist() if time == 1 else piece, strict=True))
-        got = runtime.feed(inputs, last_only=True)[streams[-1]]
-    want, plain = (last_logits(model, ids[-1], dtype) for dtype in (torch.float32, torch.bfloat16))
-    error = checked(f"{batch} x {time}", torch.tensor(got), want, PLAIN_MARGIN * distance(plain, want))
-    repeats = 100 if time == 1 and runtime.device != "cpu" else 5
-    ms = timing.on_host(functools.partial(runtime.sample, inputs), repeats)
-    for stream in streams:
-        stream.close()
-    return {"work": f"{'decode' if time == 1 else 'prefill'}, {batch} x {time}", "error": error, "ms": ms}
+class Subject:
+    """A model's runtime, and the reference's logits for the last stream of each call."""
+
+    def __init__(self, model: Mamba3LM, runtime: Runtime, calls: Sequence[tuple[int, int]]) -> None:
+        self.runtime, lengths = runtime, sorted({max(time, DECODED) for _, time in calls})
+        self.ids = np.random.default_rng(0).integers(
+            model.config.vocab_size, size=(runtime.max_streams, lengths[-1])
+        )
+        want, plain = (logits_after(model, self.ids[-1], lengths, x) for x in (torch.float32, torch.bfloat16))
+        self.want = dict(zip(lengths, zip(want, plain, strict=True), strict=True))
+        self.streams = [runtime.open() for _ in self.ids]
+
+    def call(self, batch: int, time: int) -> tuple[float, Work]:
+        """Its error, checked as in the speed table, and the call to time."""
+        streams, length = self.streams[-batch:], max(time, DECODED)
+        for stream in streams:
+            stream.reset()
+        for piece in np.split(self.ids[-batch:, :length], length // time, axis=1):
+            inputs = dict(zip(streams, piece.tolist() if time == 1 else piece, strict=True))
+            got = self.runtime.feed(inputs, last_only=True)[streams[-1]]
+        want, plain = self.want[length]
+        error = checked(f"{batch} x {time}", torch.tensor(got), want, PLAIN_MARGIN * distance(plain, want))
+        return error, functools.partial(self.runtime.sample, inputs)
 
 
-def inference(size: str, mode: str, calls: Sequence[tuple[int, int]], device: str) -> Iterator[Figures]:
-    model = model_of(size, mode, device)
-    with sizes.runtime_of(model, max(batch for batch, _ in calls)) as runtime:
+def inference(size: str, calls: Sequence[tuple[int, int]], device: str) -> Iterator[tuple[str, Figures]]:
+    """The modes take turns at each call, so that a change in the card's speed meets them all."""
+    with contextlib.ExitStack() as stack:
+        subjects = []
+        for mode in MODES:
+            runtime = sizes.runtime_of(
+                model := model_of(size, mode, device), max(batch for batch, _ in calls)
+            )
+            subjects.append(Subject(model, stack.enter_context(runtime), calls))
         for batch, time in calls:
-            yield call(runtime, model, batch, time)
+            errors, works = zip(*(subject.call(batch, time) for subject in subjects), strict=True)
+            repeats = 1 if device == "cpu" else 40 if time == 1 else 10 if batch == 1 else 3
+            turns = [[timing.on_host(work, repeats) for work in works] for _ in range(TURNS)]
+            work = f"{'decode' if time == 1 else 'prefill'}, {batch} x {time}"
+            for mode, error, times in zip(MODES, errors, np.sort(turns, 0).T.tolist(), strict=True):
+                spread = {"least_ms": times[0], "most_ms": times[-1]}
+                yield mode, {"work": work, "error": error, "ms": times[TURNS // 2], **spread}
 
 
 def lora(size: str, mode: str, graph: bool, device: str = "cuda") -> Figures:
@@ -94,7 +117,7 @@ def main() -> None:
         if args.only != "inference":  # first, so that nothing of the runtimes counts in a peak
             yield from ((mode, lora(args.size, mode, graph)) for graph in (False, True) for mode in MODES)
         if args.only != "lora":
-            yield from ((mode, row) for mode in MODES for row in inference(args.size, mode, CALLS, "cuda"))
+            yield from inference(args.size, CALLS, "cuda")
 
     for row in beside_bf16(rows()):
         print(json.dumps({"gpu": torch.cuda.get_device_name(), "size": args.size, **row}), flush=True)

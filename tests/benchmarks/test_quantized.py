@@ -9,10 +9,8 @@ def test_each_row_is_checked_and_stands_beside_bf16(monkeypatch):
     monkeypatch.setitem(sizes.SIZES, "siso-tiny", (64, 1, 128))
     monkeypatch.setattr(sizes, "VOCAB_SIZE", 256)
     calls = [(2, 1), (1, 16)]
-    rows = (
-        (mode, x) for mode in ("bf16", "int4") for x in quantized.inference("siso-tiny", mode, calls, "cpu")
-    )
-    first, _, third, last = quantized.beside_bf16(rows)
+    first, _, third, *_, last = quantized.beside_bf16(quantized.inference("siso-tiny", calls, "cpu"))
+    assert first["least_ms"] <= first["ms"] <= first["most_ms"]
     assert first["speed_up"] == 1 and third["speed_up"] == pytest.approx(first["ms"] / third["ms"], rel=0.01)
     assert (last["weights"], last["work"]) == ("int4", "prefill, 1 x 16") and last["error"] < 1e-4
 

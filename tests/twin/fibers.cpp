@@ -8,7 +8,7 @@
 
 namespace {
 constexpr int MAX_THREADS = 1024, STACK_BYTES = 1 << 17, MAX_SHARED_BYTES = 227 * 1024, GUARD_BYTES = 1024;
-enum Status { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, DONE };
+enum Status { READY, AT_WARP_BARRIER, AT_BLOCK_BARRIER, AT_GATE, DONE };
 
 struct Fiber {
   jmp_buf place;
@@ -48,7 +48,7 @@ void start(int thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-// Runs a warp until it ends or reaches a block barrier. False if its lanes disagree about a barrier.
+// Runs a warp until it ends or reaches a block barrier or gate. False if its lanes disagree about a barrier.
 bool run_warp(int warp, int flip) {
   for (;;) {
     int waiting = 0;
@@ -64,11 +64,12 @@ bool run_warp(int warp, int flip) {
 
 extern "C" {
 int twin_thread;
-unsigned twin_block;
+unsigned twin_block, twin_rounds;
 alignas(1024) unsigned char twin_shared[MAX_SHARED_BYTES + GUARD_BYTES];
 
 void twin_sync_block() { pause(AT_BLOCK_BARRIER); }
 void twin_sync_warp() { pause(AT_WARP_BARRIER); }
+void twin_wait_at_gate() { pause(AT_GATE); }
 
 const TwinSlot* twin_exchange(const void* value, int size) {
   TwinSlot* all = slots[fibers[twin_thread].exchanges++ & 1];
@@ -86,12 +87,14 @@ const char* twin_run(void (*kernel)(const void*), const void* args, unsigned blo
     twin_block = blocks - 1 - i;  // backwards: no block may count on an earlier one having run
     memset(twin_shared, 0xff, shared_bytes + GUARD_BYTES);  // NaN in every format
     for (int t = 0; t < threads; ++t) fibers[t].status = READY, fibers[t].exchanges = 0;
-    for (int waiting = threads; waiting;) {
+    for (int waiting = threads, gated = 0; waiting || gated;) {
+      const unsigned rounds = twin_rounds;
       bool agreed = true;
       for (int w = 0; w < threads / 32; ++w) agreed &= run_warp(i & 1 ? threads / 32 - 1 - w : w, i & 1);
-      waiting = 0;
-      for (int t = 0; t < threads; ++t) waiting += fibers[t].status == AT_BLOCK_BARRIER;
-      if (!agreed || (waiting && waiting < threads)) {
+      waiting = gated = 0;
+      for (int t = 0; t < threads; ++t)
+        waiting += fibers[t].status == AT_BLOCK_BARRIER, gated += fibers[t].status == AT_GATE;
+      if (!agreed || (waiting && waiting < threads) || (gated && rounds == twin_rounds)) {
         started = 0;
         return "only some threads reached a barrier";
       }

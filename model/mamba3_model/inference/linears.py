@@ -13,7 +13,6 @@ from mamba3_model.ops import gpu, quantized
 from mamba3_plugins import dense
 from mamba3_plugins.cuda.launch import Device, Plan
 from mamba3_plugins.dense import qualify
-from mamba3_plugins.dense.matmul import TILINGS
 
 
 class FusedLinear:
@@ -61,8 +60,8 @@ class FusedQuantizedLinear(FusedLinear):
     def _read(self, weight: QuantizedWeight, kind: str, device: Device, norm: tuple[bool, float]) -> None:
         self.operands, dtype = quantized.operands(weight), gpu.DTYPES[self.dtype]
         self.matvecs = qualify.matvecs(device, kind, dtype, weight.packing, *norm)
-        for tokens in (1, *(tiling.tokens for tiling in TILINGS)):
-            quantized.linear_plan(device, weight, tokens, overlap=True)
+        quantized.linear_plan(device, weight, 1, overlap=True)
+        qualify.tilings(device, dtype, weight.packing)
         qualify.dequantize(device, dtype, weight.packing, 1)
 
     def __call__(self, x: Tensor) -> Tensor:

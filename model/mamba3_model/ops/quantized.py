@@ -1,6 +1,6 @@
 """Products with a quantised weight, none of which keeps a widened copy or saves one for the backward pass.
 
-On a GPU, a batch or a short prompt takes a kernel that reads the codes. Otherwise the weight is dequantised
+On a GPU, a kernel reads the codes, unless the tokens are very many. Otherwise the weight is dequantised
 a piece of rows at a time, into memory that the allocator hands out again for the next piece.
 """
 

@@ -80,18 +80,48 @@ DEVICE void await_copies() {
   asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
 }
-// Or a thread ends each batch of copies, and later waits until at most PENDING batches are under way.
-DEVICE void commit_copies() {
+
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.commit_group;" ::: "memory");
-#endif
+// copy_async() of four or sixteen bytes. Unless it `copies`, it reads nothing and writes zeros.
+template <class Item>
+DEVICE void copy_async_or_zero(Item* to, const void* from, bool copies) {
+  const u32 bytes = copies ? sizeof(Item) : 0;
+  if constexpr (sizeof(Item) == 16)
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(bytes)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(bytes)
+                 : "memory");
 }
-template <int PENDING>
-DEVICE void await_batches() {
-#if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
-#endif
+
+// A barrier in shared memory, at which some threads arrive and others wait. Each round takes `arrivals`.
+using Gate = u64;
+DEVICE void open_gate(Gate& gate, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(&gate)), "r"(arrivals) : "memory");
 }
+DEVICE void arrive(Gate& gate) {
+  asm volatile("{.reg .b64 s; mbarrier.arrive.shared.b64 s, [%0];}" ::"r"(shared_address(&gate)) : "memory");
+}
+// Arrives when this thread's copies so far have ended, without waiting for that.
+DEVICE void arrive_after_copies(Gate& gate) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(&gate)) : "memory");
+}
+// Waits for the end of this round, counted from 0. It must be the present round or the one before.
+DEVICE void await_gate(Gate& gate, int round) {
+#if __CUDA_ARCH__ >= 900
+#define POLL "mbarrier.try_wait"
+#else
+#define POLL "mbarrier.test_wait"
+#endif
+  asm volatile("{.reg .pred p; again: " POLL
+               ".parity.shared.b64 p, [%0], %1; @!p bra again;}" ::"r"(shared_address(&gate)),
+               "r"(round & 1)
+               : "memory");
+#undef POLL
+}
+#endif
 
 // For integers only, whose sum does not depend on the order.
 DEVICE void atomic_add(i64& to, i64 x) { atomicAdd(reinterpret_cast<u64*>(&to), u64(x)); }
@@ -220,6 +250,9 @@ DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool a
 #define D16(use) QUAD(use, 0), QUAD(use, 1)
 #define D32(use) D16(use), QUAD(use, 2), QUAD(use, 3)
 #define D64(use) D32(use), QUAD(use, 4), QUAD(use, 5), QUAD(use, 6), QUAD(use, 7)
+#define D128(use)                                                                                   \
+  D64(use), QUAD(use, 8), QUAD(use, 9), QUAD(use, 10), QUAD(use, 11), QUAD(use, 12), QUAD(use, 13), \
+      QUAD(use, 14), QUAD(use, 15)
 #define ISSUE(n, text, use)                                                                       \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." HALF "." HALF text               \
                : D##n(use)                                                                        \
@@ -239,7 +272,22 @@ DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool a
           "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"
           "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, {%32,%33,%34,%35}, %36",
           "%37")
+  PRODUCT(128,
+          "{%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,"
+          "%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,"
+          "%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, "
+          "{%64,%65,%66,%67}, %68",
+          "%69")
 #undef PRODUCT
+}
+// Four warps give up registers, or wait for more, until each thread has COUNT.
+template <int COUNT>
+DEVICE void release_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+template <int COUNT>
+DEVICE void claim_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

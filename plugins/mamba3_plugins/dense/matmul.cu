@@ -1,88 +1,136 @@
 // Many 16-bit tokens times a quantised (rows, COLUMNS) weight, on tensor cores: by wgmma, or else by mma.
 //
-// A block takes ROWS rows, TOKENS tokens and one of `splits` ranges of columns. These pass through a ring of
-// stages in shared memory, DEPTH columns each. A warp turns the codes of 16 rows into the left operand in its
-// registers, while the product before is still running. The tokens are the right operand.
+// A block takes ROWS rows, TOKENS tokens and a range of columns. Its last COPIERS threads copy these into a
+// ring of stages in shared memory, DEPTH columns each. Each other warp turns the codes of 16 rows into the
+// left operand in its registers, while the product before is still running. The tokens are the right operand.
 #include "dense/codes.cuh"
 #include "dense/matmul.cuh"
 
-static_assert(DTYPE != F32 && COLUMNS % 8 == 0 && DEPTH % 64 == 0 && TOKENS % 16 == 0);
-constexpr int ROWS = 16 * WARPS, DEPTHS = CEIL_DIV(COLUMNS, DEPTH), STEPS = DEPTH / 16;
-constexpr int WIDTH = TOKENS < 64 ? TOKENS : 64;  // the tokens of one product
+static_assert(DTYPE != F32 && COLUMNS % 8 == 0 && (DEPTH == 64 || DEPTH == 128) && COPIERS == 128);
+constexpr int ROWS = (THREADS - COPIERS) / 2;
+constexpr int DEPTHS = CEIL_DIV(COLUMNS, DEPTH), STEPS = DEPTH / 16, SCALES = CEIL_DIV(DEPTH, BLOCK);
+constexpr int WIDTH = TOKENS % 64 ? TOKENS : TOKENS % 128 ? 64 : 128;  // the tokens of one product
 using Sums = float[TOKENS / WIDTH][WIDTH / 8][4];
 
-DEVICE int own_row(int i) { return 16 * warp_index() + 8 * i + lane_index() / 4; }
+// A lane has two adjacent rows, so that it can store their sums together.
+DEVICE int own_row(int i) { return 16 * warp_index() + lane_index() / 4 * 2 + i; }
 
 // DEPTH columns, in pieces of 16 bytes. A weight takes SIZE bits.
 template <int SIZE>
 struct alignas(1024) Stage {
   static constexpr int PIECES = DEPTH * SIZE / 128;
-  Words<4> x[DEPTH / 64][TOKENS][8];                     // swizzled, as wgmma reads it
-  Words<4> weights[PIECES][ROWS + CEIL_DIV(8, PIECES)];  // padded, so that a row spreads over the banks
+  Words<4> x[DEPTH / 64][TOKENS][8];  // swizzled, as wgmma reads it
+  Words<4> weights[ROWS * PIECES];
+  Vector<T, 2> scales[SCALES][SIZE < 16 ? ROWS : 1];  // each with its neighbour in an aligned word
+  Gate filled, emptied;
+
+  // Where a piece is in `weights`. It is swizzled, so that the rows that a warp reads at once share no bank.
+  // Padding would do that too, but copies that are scattered over shared memory are far slower.
+  static DEVICE u32 place(u32 row, u32 piece) {
+    return (row * PIECES + piece) ^ (PIECES > 2 ? row / 2 % 8 : row / 4 % 4);
+  }
 };
 
-// The part of the problem that a block takes. Past the last row or token, it reads the last again.
+template <int SIZE>
+constexpr int STAGES = SHARED_BYTES / sizeof(Stage<SIZE>);
+
+template <int SIZE>
+using Ring = Stage<SIZE>[STAGES<SIZE>];
+
+// The part of the problem that a block takes. A stage has zeros past the last row, column or token.
 struct Tile {
   int row, rows, token, tokens, depth, depths;  // the first of each, and how many there are from there
   int split, output;                            // `output` is the first row's place among the outputs
 };
 
-// Calls copy(line, piece) for this thread's share of LINES lines of PIECES pieces.
-template <int LINES, int PIECES>
-DEVICE void share_out(auto copy) {
-  EACH (i, CEIL_DIV(LINES * PIECES, THREADS))
-    if (const int line = thread_index() / PIECES + i * (THREADS / PIECES);
-        LINES * PIECES % THREADS == 0 || line < LINES)
-      copy(line, thread_index() % PIECES);
+// A copier's share of some lines of PIECES pieces: the same piece of every STEP-th line from `line` on.
+template <u32 PIECES>
+struct Share {
+  static constexpr int STEP = COPIERS / PIECES;
+  const u32 line = thread_index() % COPIERS / PIECES, piece = thread_index() % PIECES;
+};
+
+// Where a row's scale is among those of the tile's rows, which start at an even place.
+DEVICE u32 scale_index(u32 row, u32 depth, u32 block) {
+  const u32 column = depth * DEPTH / BLOCK + block;
+  return row * BLOCKS + (COLUMNS % DEPTH ? smaller(column, BLOCKS - 1) : column);
+}
+
+DEVICE void copy_scales(auto& stage, const Args& a, const Tile& tile, u32 depth) {
+  const Share<SCALES> own;
+  const u32 at = scale_index(own.line, depth, own.piece) & ~1;
+  const T* from = a.scales + i64(tile.row) * BLOCKS + at;
+  const int left = tile.rows - own.line;
+  EACH (i, CEIL_DIV(ROWS, own.STEP))
+    if (const int row = i * own.STEP; ROWS % own.STEP == 0 || own.line + row < ROWS)
+      copy_async_or_zero(&stage.scales[own.piece][own.line] + row, from + row * BLOCKS, row < left);
 }
 
 template <int SIZE>
-DEVICE void copy_weights(Stage<SIZE>& stage, const Args& a, const Tile& tile, int depth) {
-  constexpr int PIECES = Stage<SIZE>::PIECES, ROW_PIECES = SIZE == 16 ? COLUMNS / 8 : ROW_WORDS / 4;
+DEVICE void copy_weights(Stage<SIZE>& stage, const Args& a, const Tile& tile, u32 depth) {
+  constexpr i64 PIECES = Stage<SIZE>::PIECES, ROW_PIECES = SIZE == 16 ? COLUMNS / 8 : ROW_WORDS / 4;
+  const Share<PIECES> own;
+  const u32 at = depth * PIECES + own.piece;
   const void* matrix = SIZE == 16 ? static_cast<const void*>(a.weight) : a.codes;
-  const auto* from = static_cast<const Words<4>*>(matrix) + i64(tile.row) * ROW_PIECES;
-  share_out<ROWS, PIECES>([&](int row, int piece) {
-    const int at = depth * PIECES + piece;
-    copy_async(&stage.weights[piece][row], from + smaller(row, tile.rows - 1) * ROW_PIECES +
-                                               (COLUMNS % DEPTH ? smaller(at, ROW_PIECES - 1) : at));
-  });
-}
-
-// Columns past the last are zero.
-DEVICE void copy_tokens(auto& stage, const Args& a, const Tile& tile, int depth) {
-  const T* from = a.input + i64(tile.token) * COLUMNS;
-  share_out<TOKENS, DEPTH / 8>([&](int token, int piece) {
-    Words<4>& to = stage.x[piece / 8][token][(piece ^ token) % 8];
-    if (const int column = depth * DEPTH + 8 * piece; COLUMNS % DEPTH == 0 || column < COLUMNS)
-      copy_async(&to, from + smaller(token, tile.tokens - 1) * COLUMNS + column);
-    else
-      to = {};
-  });
-}
-
-// The scales of a lane's two rows in one stage.
-struct Scales {
-  static constexpr int COUNT = CEIL_DIV(DEPTH, BLOCK);
-  u32 of[2][COUNT];
-
-  DEVICE void load(const Args& a, const Tile& tile, int depth) {
-    EACH (i, 2) {
-      const T* from = a.scales + i64(tile.row + smaller(own_row(i), tile.rows - 1)) * BLOCKS;
-      EACH (b, COUNT) of[i][b] = from[smaller(u32(depth) * DEPTH / BLOCK + b, BLOCKS - 1)];
-    }
+  const auto* from = static_cast<const Words<4>*>(matrix) + (tile.row + own.line) * ROW_PIECES + at;
+  const int left = COLUMNS % DEPTH == 0 || at < ROW_PIECES ? tile.rows - own.line : 0;
+  EACH (i, ROWS / own.STEP) {
+    const int row = i * own.STEP;
+    copy_async_or_zero(&stage.weights[stage.place(own.line + row % 16, own.piece)] + row / 16 * 16 * PIECES,
+                       from + row * ROW_PIECES, row < left);
   }
-};
+  if constexpr (SIZE < 16) copy_scales(stage, a, tile, depth);
+}
+
+DEVICE void copy_tokens(auto& stage, const Args& a, const Tile& tile, u32 depth) {
+  const Share<DEPTH / 8> own;
+  const u32 column = depth * DEPTH + 8 * own.piece;
+  const T* from = a.input + i64(tile.token + own.line) * COLUMNS + column;
+  const int left = COLUMNS % DEPTH == 0 || column < COLUMNS ? tile.tokens - own.line : 0;
+  Words<4>* to = &stage.x[own.piece / 8][own.line][(own.piece ^ own.line) % 8];
+  EACH (i, TOKENS / own.STEP) {
+    const int token = i * own.STEP;
+    copy_async_or_zero(to + 8 * token, from + i64(token) * COLUMNS, token < left);
+  }
+}
+
+// Calls visit(stage, i, round) for each of the tile's depths.
+template <int SIZE>
+DEVICE void go_round(const Tile& tile, auto visit) {
+#pragma unroll 1
+  for (int i = 0, now = 0, round = 0; i < tile.depths; ++i) {
+    visit(shared<Ring<SIZE>>()[now], i, round);
+    if (++now == STAGES<SIZE>) now = 0, ++round;
+  }
+}
+
+template <int SIZE>
+DEVICE void fill(const Args& a, const Tile& tile) {
+#if WGMMA && TOKENS > 128
+  release_registers<88>();  // of 168, for the sums of the other warps
+#endif
+  go_round<SIZE>(tile, [&](Stage<SIZE>& stage, int i, int round) {
+    if (round) await_gate(stage.emptied, round - 1);
+    copy_weights(stage, a, tile, tile.depth + i);
+    if (i == 0) await_previous_launch();
+    copy_tokens(stage, a, tile, tile.depth + i);
+    arrive_after_copies(stage.filled);
+  });
+  await_copies();
+}
+
+using Scales = u32[2][SCALES];  // of a lane's two rows in one stage, each in both halves of its word
 
 // This lane's two weights, of row i, among the eight columns that make up `run` of the stage.
 template <int SIZE>
 DEVICE u32 own_pair(const Stage<SIZE>& stage, const Scales& scales, int i, int run) {
-  const u32 lane = lane_index() % 4;
-  if (SIZE == 16) return stage.weights[run * SIZE / 16][own_row(i)][lane];
-  const Words<4> piece = stage.weights[run * SIZE / 16][own_row(i)];
+  const u32 lane = lane_index() % 4, at = stage.place(own_row(i), run * SIZE / 16);
+  if (SIZE == 16) return stage.weights[at][lane];
+  const Words<4> piece = stage.weights[at];
   const u32 codes = SIZE == 4
                         ? choose_bytes(piece[run % 4], piece[run % 4] >> 4, 0x400 + 0x101 * lane)
                         : choose_bytes(piece[run % 2 * 2], piece[run % 2 * 2 + 1], 0x100 + 0x202 * lane);
-  return weight_pair(codes, 0, choose_bytes(scales.of[i][8 * run / BLOCK], 0, 0x1010));
+  return weight_pair(codes, 0, scales[i][8 * run / BLOCK]);
 }
 
 DEVICE void pin_all(Sums& sums) {
@@ -120,96 +168,107 @@ DEVICE void multiply(Sums& sums, u32 (&left)[STEPS / 2][4], const auto& stage, i
 #endif
 }
 
-// The sums are transposed through shared memory, so that a thread stores RUN adjacent outputs.
-DEVICE void store(const Args& a, const Tile& tile, const Sums& sums, float gain) {
-  auto& by_token = shared<float[TOKENS][ROWS + 4]>();
-  sync_block();
-  EACH (j, TOKENS / 8)
-    EACH (e, 4)
-      by_token[8 * j + lane_index() % 4 * 2 + e % 2][own_row(e / 2)] =
-          gain * sums[j / (WIDTH / 8)][j % (WIDTH / 8)][e];
-  sync_block();
-  const int row = thread_index() % (ROWS / RUN) * RUN, tokens = smaller(TOKENS, tile.tokens);
-  if (row >= tile.rows) return;
-  const i64 first = (tile.split * a.tokens + tile.token) * a.rows + tile.output + row;
-#pragma unroll 4
-  for (int token = thread_index() / (ROWS / RUN); token < tokens; token += 2 * RUN) {
-    const auto run = *reinterpret_cast<const Floats<RUN>*>(&by_token[token][row]);
-    if (const i64 at = first + token * a.rows; a.splits > 1)
-      *reinterpret_cast<Floats<RUN>*>(a.partial + at) = run;
-    else
-      store_sums(a, at, run);
-  }
+// Calls visit(offset, run) on each run of this lane's sums, for a matrix whose tokens are `stride` apart.
+constexpr int RUN = ALIGNED ? 2 : 1;
+DEVICE void each_run(const Tile& tile, Sums& sums, u32 stride, auto visit) {
+  const int first = lane_index() % 4 * 2;
+  EACH (i, 2 / RUN)
+    if (own_row(i) < tile.rows)
+      EACH (j, TOKENS / 4)
+        if (const int token = j / 2 * 8 + j % 2; token < tile.tokens - first) {
+          float* own = &sums[token / WIDTH][token % WIDTH / 8][2 * i + j % 2];
+          Floats<RUN> run;
+          EACH (e, RUN) run[e] = own[2 * e];
+          visit((first + token) * stride + own_row(i), run);
+          EACH (e, RUN) own[2 * e] = run[e];
+        }
 }
 
-template <int SIZE>
-DEVICE void run(const Args& a, const Tile& tile) {
-  // Another warp may still be multiplying by the stage before this one, so copies go two stages back.
-  constexpr int STAGES = SHARED_BYTES / sizeof(Stage<SIZE>), AHEAD = STAGES - 2;
-  static_assert(AHEAD > 0);
-  auto& stages = shared<Stage<SIZE>[STAGES]>();
-  Scales scales, next_scales = {};
-  for (int i = 0; i < AHEAD && i < tile.depths; ++i) copy_weights(stages[i], a, tile, tile.depth + i);
-  if (SIZE < 16) next_scales.load(a, tile, tile.depth);
-  await_previous_launch();
-#pragma unroll 1
-  for (int i = 0; i < AHEAD; ++i) {
-    if (i < tile.depths) copy_tokens(stages[i], a, tile, tile.depth + i);
-    commit_copies();
-  }
+DEVICE void store(const Args& a, const Tile& tile, Sums& sums) {
+  const bool is_split = tile.output >= a.whole_rows;
+  const u32 stride = is_split ? a.rows - a.whole_rows : a.rows;
+  const i64 first = (tile.split * a.tokens + tile.token) * stride + tile.output - is_split * a.whole_rows;
+  if (float* wide = is_split ? a.partial : a.logits)
+    return each_run(tile, sums, stride, [&](u32 at, Floats<RUN>& run) { store_run(wide + first + at, run); });
+  // All loads come before any store, or each would wait for the store before it.
+  if (a.accumulate)
+    each_run(tile, sums, stride, [&](u32 at, Floats<RUN>& run) { add_run(run, a.out + first + at); });
+  each_run(tile, sums, stride, [&](u32 at, Floats<RUN>& run) { store_run(a.out + first + at, run); });
+}
 
+// A stage is handed back half a stage late, once its last products have ended.
+template <int SIZE>
+DEVICE void consume(const Args& a, const Tile& tile) {
+#if WGMMA && TOKENS > 128
+  claim_registers<208>();
+#endif
+  await_previous_launch();
   Sums sums = {};
   pin_all(sums);
-#pragma unroll 1
-  for (int i = 0, now = 0; i < tile.depths; ++i, now = now + 1 == STAGES ? 0 : now + 1) {
-    await_batches<AHEAD - 1>();
+  Gate* before = nullptr;
+  go_round<SIZE>(tile, [&](Stage<SIZE>& stage, int i, int round) {
+    await_gate(stage.filled, round);
 #if WGMMA
     wgmma_publish();
 #endif
-    sync_block();
-    scales = next_scales;
-    if (SIZE < 16) next_scales.load(a, tile, tile.depth + i + 1);
-    if (i + AHEAD < tile.depths) {
-      auto& later = stages[now < 2 ? now + AHEAD : now - 2];
-      copy_weights(later, a, tile, tile.depth + i + AHEAD);
-      copy_tokens(later, a, tile, tile.depth + i + AHEAD);
-    }
-    commit_copies();
+    Scales scales = {};
+    EACH (r, SIZE < 16 ? 2 : 0)
+      EACH (b, SCALES) {
+        const u32 half = scale_index(own_row(r), tile.depth + i, b) % 2;
+        scales[r][b] = choose_bytes(stage.scales[b][own_row(r)][half], 0, 0x1010);
+      }
     EACH (half, 2) {
       u32 left[STEPS / 2][4];
       EACH (k, STEPS / 2)
-        EACH (e, 4) left[k][e] = own_pair(stages[now], scales, e % 2, half * STEPS + 2 * k + e / 2);
-      multiply(sums, left, stages[now], half);
+        EACH (e, 4) left[k][e] = own_pair(stage, scales, e % 2, half * STEPS + 2 * k + e / 2);
+      multiply(sums, left, stage, half);
+      if (half == 0 && i) arrive(*before);
     }
-  }
+    before = &stage.emptied;
+  });
 #if WGMMA
   wgmma_wait();
 #endif
   pin_all(sums);
-  store(a, tile, sums, SIZE < 16 ? GAIN : 1);
+  EACH (j, TOKENS / 8)
+    EACH (e, 4) sums[j / (WIDTH / 8)][j % (WIDTH / 8)][e] *= SIZE < 16 ? GAIN : 1;
+  store(a, tile, sums);
 }
 
-// Neighbouring blocks take the same rows, so that all but one find them in the cache. The tail comes first.
+template <int SIZE>
+DEVICE void run(const Args& a, const Tile& tile) {
+  static_assert(STAGES<SIZE> > 1);
+  if (thread_index() < STAGES<SIZE>) {
+    Stage<SIZE>& stage = shared<Ring<SIZE>>()[thread_index()];
+    open_gate(stage.filled, COPIERS);
+    open_gate(stage.emptied, THREADS - COPIERS);
+  }
+  sync_block();
+  // The shuffle tells the compiler that a warp's lanes agree.
+  if (as_bits(shuffle(as_float(warp_index()), 0)) < ROWS / 16)
+    consume<SIZE>(a, tile);
+  else
+    fill<SIZE>(a, tile);
+}
+
+// Neighbouring blocks take the same rows, so that all but one find them in the cache. The bands of rows go
+// from the last to the first, so the tail and the others whose columns are split come first.
 KERNEL(THREADS, RESIDENT) ENTRY(const Args a) {
   allow_next_launch();
-  const u32 groups = CEIL_DIV(u32(a.tokens), TOKENS), splits = a.splits, group = block_index() % groups;
-  const u32 split = block_index() / groups % splits, band = block_index() / groups / splits;
-  const int coded = a.rows - a.tail_rows, tail_bands = CEIL_DIV(int(a.tail_rows), ROWS);
+  const int coded = a.rows - a.tail_rows, coded_bands = CEIL_DIV(coded, ROWS);
+  const u32 bands = coded_bands + CEIL_DIV(int(a.tail_rows), ROWS), groups = CEIL_DIV(u32(a.tokens), TOKENS);
+  const u32 part = block_index() / groups, group = block_index() % groups;
+  const u32 split_parts = a.split_bands * a.splits, splits = part < split_parts ? a.splits : 1;
+  const int band = bands - 1 - (part < split_parts ? part / splits : part - split_parts + a.split_bands);
   Tile tile;
-  tile.token = group * TOKENS, tile.tokens = a.tokens - tile.token, tile.split = split;
-  tile.depth = split * DEPTHS / splits, tile.depths = (split + 1) * DEPTHS / splits - tile.depth;
+  tile.token = group * TOKENS, tile.tokens = a.tokens - tile.token, tile.split = part % splits;
+  tile.depth = tile.split * DEPTHS / splits, tile.depths = (tile.split + 1) * DEPTHS / splits - tile.depth;
   if constexpr (HAS_TAIL)
-    if (int(band) < tail_bands) {
-      tile.row = band * ROWS, tile.rows = a.tail_rows - tile.row, tile.output = coded + tile.row;
-      if (group + split + thread_index() == 0)
-        prefetch(a.weight + i64(tile.row) * COLUMNS, smaller(ROWS, tile.rows) * (2ll * COLUMNS));
+    if (band >= coded_bands) {
+      tile.row = (band - coded_bands) * ROWS, tile.rows = a.tail_rows - tile.row;
+      tile.output = coded + tile.row;
       return run<HAS_TAIL ? 16 : BITS>(a, tile);
     }
-  tile.output = tile.row = (band - tail_bands) * ROWS, tile.rows = coded - tile.row;
-  if (group + split + thread_index() == 0) {
-    const i64 rows = smaller(ROWS, tile.rows);
-    prefetch(a.scales + i64(tile.row) * BLOCKS, rows * BLOCKS * 2);
-    if (a.prefetches) prefetch(a.codes + i64(tile.row) * ROW_WORDS, rows * ROW_WORDS * 4);
-  }
+  tile.output = tile.row = band * ROWS, tile.rows = coded - tile.row;
   run<BITS>(a, tile);
 }

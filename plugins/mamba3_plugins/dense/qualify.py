@@ -16,7 +16,7 @@ from mamba3_plugins.dense import matmul as matmuls
 from mamba3_plugins.dense.quantized import LINEAR_TOKENS
 from mamba3_plugins.quantized import Packing
 
-QUALIFIED: frozenset[str] = frozenset()  # devices on which these kernels have passed the whole GPU test suite
+QUALIFIED = frozenset({"NVIDIA H200, NVRTC 13.0"})  # where the whole GPU test suite has passed
 # Relative L2 error. Rounding gives about a quarter of it or less.
 BOUNDS = {"f32": 1e-5, "f16": 3e-3, "bf16": 2e-2}
 _ROWS, _TAIL = 142, 11  # more than one block of any kernel, and no whole number of tiles
@@ -62,18 +62,27 @@ def _matvecs(
 matvecs: Callable[..., tuple[Plan, ...]] = functools.cache(_matvecs)
 
 
+def _tilings(device: Device, dtype: str, packing: Packing) -> list[matmuls.Tiling]:
+    """Loads matmul.cu in each tiling for these sizes, and returns those that pass."""
+    arch = device.target.arch
+    plans = {  # split, so that they have both kernels
+        tiling: matmuls.matmul(dtype, packing, 1, arch, matmuls.Layout(tiling, 2, 1))
+        for tiling in matmuls.tilings(dtype, packing, arch)
+    }
+    device.load(*(kernel for plan in plans.values() for kernel in plan.kernels))  # which compile in parallel
+    find_fault = functools.partial(matmul_fault, device, dtype, packing, arch)
+    return [x for x, plan in plans.items() if _checked(device, plan, functools.partial(find_fault, x))]
+
+
+tilings: Callable[..., list[matmuls.Tiling]] = functools.cache(_tilings)
+
+
 def _matmul(device: Device, dtype: str, packing: Packing, tokens: int, overlap: bool) -> Plan | None:
-    """The launches of matmul.cu, loaded, if it takes these sizes and passes."""
-    if not (choice := matmuls.choose(dtype, packing, tokens, device.target)):
+    """The launches of matmul.cu, loaded, if it is the way for these sizes and passes."""
+    layout = matmuls.choose(dtype, packing, tokens, device.target)
+    if layout is None or layout.tiling not in tilings(device, dtype, packing):
         return None
-    sizes = dtype, packing, tokens, device.target.arch
-    # All at once, since they compile in parallel.
-    device.load(
-        *(kernel for tiling in matmuls.TILINGS for kernel in matmuls.matmul(*sizes, tiling, 2).kernels)
-    )
-    find_fault = functools.partial(matmul_fault, device, dtype, packing, device.target.arch, choice[0])
-    both = _checked(device, matmuls.matmul(*sizes, choice[0], 2), find_fault)  # split, it has both kernels
-    return both and _overlapping(matmuls.matmul(*sizes, *choice), overlap)
+    return _overlapping(matmuls.matmul(dtype, packing, tokens, device.target.arch, layout), overlap)
 
 
 matmul: Callable[..., Plan | None] = functools.lru_cache(maxsize=4096)(_matmul)
@@ -141,11 +150,12 @@ def matmul_fault(device: Device, dtype: str, packing: Packing, arch: int, tiling
     """What is wrong with these loaded kernels, or "". They take ragged tiles, whole and split by columns."""
     ragged = 4 if matmuls.is_aligned(packing) else 3
     tail, tokens = ragged * (packing.tail > 0), tiling.tokens + 3
-    packing = Packing(packing.bits, packing.block, matmuls.ROWS + 3 * ragged, packing.columns, tail)
+    packing = Packing(packing.bits, packing.block, tiling.rows + 2 * ragged + tail, packing.columns, tail)
     weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, packing)
     x = _rounded(random.normal(0.5, size=(tokens, packing.columns)), dtype)
     inputs["input"] = trial.encode(x, dtype)
-    plans = (matmuls.matmul(dtype, packing, tokens, arch, tiling, splits) for splits in (1, 3))
+    layouts = matmuls.Layout(tiling), matmuls.Layout(tiling, 3, 2 if tail else 1)
+    plans = (matmuls.matmul(dtype, packing, tokens, arch, layout) for layout in layouts)
     faults = (_output_fault(device, plan, inputs, x @ weight.T, dtype, _PRODUCTS) for plan in plans)
     return next(filter(None, faults), "")
 

@@ -59,7 +59,6 @@ def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode,
     monkeypatch.setenv("MAMBA3_ROUTE", "general")
     monkeypatch.setattr(quantized, "PIECE_WEIGHTS", {"cpu": 1, "cuda": 1})  # 64 rows at a time
     monkeypatch.setattr(matmul, "MAX_TOKENS", 48)  # so that the first call is a long prompt
-    monkeypatch.setattr(matmul, "MIN_TOKENS", 9)  # and the second a large batch
     monkeypatch.setattr(qualify, "matmul", qualify.matmul.__wrapped__)
     monkeypatch.setattr(QuantizedWeight, "_unpack", None)  # nothing may fall back to PyTorch
     fused, bank = FusedLM(model.to(place), pool_for(model, 9, "f32")), AdapterBank(model, 9)
@@ -77,17 +76,18 @@ def test_prompts_and_steps_with_and_without_an_adapter(bench, monkeypatch, mode,
 
 
 def test_kernels_that_fail_their_check_leave_the_work_to_pytorch(bench, empty_cache, monkeypatch):
-    weight = quantize(torch.randn(70, 64).bfloat16(), Packing(4, 64, 70, 64, 3)).to(bench.torch_device)
+    weight = quantize(torch.randn(70, 64).bfloat16(), Packing(4, 64, 70, 64, 2)).to(bench.torch_device)
     for name, value in ("QUALIFIED", ()), ("_verdicts", {}), ("matvecs", qualify.matvecs.__wrapped__):
         monkeypatch.setattr(qualify, name, value)
-    monkeypatch.setattr(qualify, "matmul", qualify.matmul.__wrapped__)
+    for name in ("matmul", "tilings"):
+        monkeypatch.setattr(qualify, name, getattr(qualify, name).__wrapped__)
     for name in ("matmul_fault", "matvec_fault", "dequantize_fault"):
         monkeypatch.setattr(qualify, name, lambda *sizes: "it is wrong")
     monkeypatch.setattr(gpu, "run", None)
     x = torch.randn(20, 64, device=bench.torch_device).bfloat16()
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         assert error(weight.linear(x), x.double() @ weight.dequantize().double().T) < 4e-3
-    assert len(caught) == 3
+    assert len(caught) == 2 + len(matmul.tilings("bf16", weight.packing, bench.device.target.arch))
     ids = torch.tensor([[3, 1]], device=bench.torch_device)
     with pytest.warns(RuntimeWarning, match="failed its check"):
         assert torch.equal(quantized.lookup(weight, ids), weight.dequantize(dtype=torch.float32)[ids])
@@ -108,7 +108,24 @@ def test_products_of_full_size_repeat_bit_for_bit(gpu_bench, rows, columns, tail
     torch.manual_seed(0)
     floats = torch.randn(rows, columns, device="cuda").bfloat16()
     weight = quantize(floats, Packing(bits, block, rows, columns, tail))
-    for tokens in (1, 8, 9, 16, 17, 48, 64, 100, matmul.MAX_TOKENS, matmul.MAX_TOKENS + 1):
+    for tokens in (
+        1,
+        8,
+        9,
+        16,
+        17,
+        48,
+        64,
+        100,
+        128,
+        160,
+        257,
+        384,
+        500,
+        768,
+        matmul.MAX_TOKENS,
+        matmul.MAX_TOKENS + 1,
+    ):
         x = torch.randn(tokens, columns, device="cuda").bfloat16()
         first, *others = (quantized.product(x, weight, wide=True, overlap=True) for _ in range(4))
         assert error(first, x.double() @ weight.dequantize().double().T) < 1e-4, tokens

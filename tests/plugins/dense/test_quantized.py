@@ -2,11 +2,13 @@
 
 import re
 from dataclasses import replace
+from random import Random
 
+import numpy as np
 import pytest
 
 from mamba3_plugins.cuda import compiler
-from mamba3_plugins.cuda.launch import Kernel
+from mamba3_plugins.cuda.launch import Kernel, Target
 from mamba3_plugins.dense import MATVEC_KINDS, matmul, qualify, quantized
 from mamba3_plugins.quantized import Packing
 from tests.twin import Twin
@@ -58,19 +60,62 @@ MATMULS = [
     ("bf16", (20, 2048, 8, 128, 3)),
     ("f16", (20, 1560, 4, 32, 0)),
     ("bf16", (20, 3824, 4, 128, 0)),
+    ("bf16", (22, 1088, 4, 64, 0)),  # an odd number of scales in a row
 ]
 
 
-@pytest.mark.parametrize("arch", [80, 90])  # whose instructions, mma or wgmma, both run on an sm_90
-@pytest.mark.parametrize("tiling", matmul.TILINGS, ids=lambda tiling: str(tiling.tokens))
+def tilings(arch):
+    return matmul.tilings("bf16", packing(2, 64, 4, 64), arch)
+
+
+# The instructions of either, mma or wgmma, run on an sm_90.
+@pytest.mark.parametrize(
+    "arch, tiling",
+    [pytest.param(arch, x, id=f"{arch}-{x.rows}x{x.tokens}") for arch in (80, 90) for x in tilings(arch)],
+)
 @pytest.mark.parametrize("dtype, sizes", MATMULS)
 def test_each_tiling_of_many_tokens(bench, dtype, sizes, tiling, arch):
     if bench.device.target.arch < 80 or (arch == 90 and bench.device.target.arch != 90):
         pytest.skip("this GPU lacks the instructions")
-    if bench.torch_device == "cpu" and matmul.ROWS * tiling.tokens * sizes[1] > 1 << 21:
+    if bench.torch_device == "cpu" and tiling.rows * tiling.tokens * sizes[1] > 1 << 22:
         pytest.skip("too slow on the twin")
-    bench.device.load(*matmul.matmul(dtype, packing(*sizes), 1, arch, tiling, 2).kernels)
+    bench.device.load(*matmul.matmul(dtype, packing(*sizes), 1, arch, matmul.Layout(tiling, 2, 1)).kernels)
     assert qualify.matmul_fault(bench.device, dtype, packing(*sizes), arch, tiling) == ""
+
+
+@pytest.mark.parametrize("rows, tail", [(202, 0), (128, 0), (203, 75), (264, 136), (256, 128)])
+def test_any_last_bands_may_be_split(bench, rows, tail):
+    if (arch := bench.device.target.arch) < 80:
+        pytest.skip("this GPU lacks the instructions")
+    layout, random = packing(rows, 264, 8, 128, tail), np.random.default_rng(0)
+    weight, inputs = qualify._random_weight(random, "f16", layout)
+    x = random.normal(size=(5, 264)).astype(np.float16)
+    for split_bands in range(1, len(range(0, rows - tail, 64)) + len(range(0, tail, 64)) + 1):
+        plan = matmul.matmul("f16", layout, 5, arch, matmul.Layout(tilings(arch)[0], 2, split_bands))
+        bench.device.load(*plan.kernels)
+        given = inputs | {"input": x.tobytes()}
+        assert qualify._output_fault(bench.device, plan, given, x @ weight.T, "f16", [("out", True)]) == ""
+
+
+@pytest.mark.parametrize("rows, tail, takes", [(21, 0, False), (24, 3, False), (21, 3, True), (22, 0, True)])
+def test_no_pair_of_scales_reaches_past_the_last(rows, tail, takes):
+    assert bool(matmul.choose("bf16", packing(rows, 192, 4, 64, tail), 20, Target(90, 132))) == takes
+
+
+def test_a_chosen_layout_gives_each_block_work_and_needs_little_scratch():
+    random, chosen = Random(0), set()
+    for _ in range(600):
+        rows, columns = round(2 ** random.uniform(4, 18)), 8 * round(2 ** random.uniform(1, 11))
+        layout = packing(rows, columns, 4, 64, random.choice([0, random.randrange(min(rows, 400))]))
+        tokens, target = (
+            round(2 ** random.uniform(3, 10)),
+            Target(random.choice([87, 90]), random.randint(8, 140)),
+        )
+        if choice := matmul.choose("bf16", layout, tokens, target):
+            chosen.add(choice.tiling)
+            assert choice.splits <= columns / choice.tiling.depth or choice[1:] == (1, 0)
+            assert matmul.matmul("bf16", layout, tokens, target.arch, choice).workspace_bytes <= 36 << 20
+    assert chosen == {*tilings(87), *tilings(90)}
 
 
 @pytest.mark.parametrize(
@@ -142,9 +187,11 @@ def test_they_compile_without_spills(arch):
     for plan in (
         quantized.matvec("project", dtype, layout, False, 1e-5, 1, arch),
         quantized.dequantize(dtype, layout, 1),
-        *(matmul.matmul(dtype, layout, 1, arch, tiling, 1) for tiling in matmul.TILINGS if arch >= 80),
+        *(matmul.matmul(dtype, layout, 1, arch, matmul.Layout(tiling)) for tiling in tilings(arch)),
     ):
         report = compiler.compile_kernel(plan.kernels[0], arch)[1]
+        if dict(plan.kernels[0].constants).get("TOKENS", 0) > 128:  # its warps trade exactly that many
+            assert "Used 168 registers" in report
         assert re.search(r"\b0 bytes spill stores", report) and not re.search("warning|serializ", report), (
             report
         )

@@ -61,9 +61,22 @@ DEVICE Words<4> load_once(const void* from) { return *static_cast<const Words<4>
 DEVICE void prefetch(const void*, i64) {}
 DEVICE void copy_async(void* to, const void* from) { *static_cast<Words<4>*>(to) = load_once(from); }
 DEVICE void await_copies() {}
-DEVICE void commit_copies() {}
-template <int PENDING>
-DEVICE void await_batches() {}
+template <class Item>
+DEVICE void copy_async_or_zero(Item* to, const void* from, bool copies) {
+  *to = copies ? *static_cast<const Item*>(from) : Item{};
+}
+
+struct alignas(8) Gate {
+  u16 arrivals, arrived, round;
+};
+DEVICE void open_gate(Gate& gate, int arrivals) { gate = {u16(arrivals), 0, 0}; }
+DEVICE void arrive(Gate& gate) {
+  if (++gate.arrived == gate.arrivals) gate.arrived = 0, ++gate.round, ++twin_rounds;
+}
+DEVICE void arrive_after_copies(Gate& gate) { arrive(gate); }
+DEVICE void await_gate(Gate& gate, int round) {
+  while (gate.round % 2 == round % 2) twin_wait_at_gate();
+}
 
 DEVICE void atomic_add(i64& to, i64 x) { to += x; }
 
@@ -153,6 +166,10 @@ DEVICE void wgmma(float (&d)[TILES][4], const u32 (&a)[4], const void* b, bool a
       }
     }
 }
+template <int COUNT>
+DEVICE void release_registers() {}
+template <int COUNT>
+DEVICE void claim_registers() {}
 DEVICE void wgmma_fence() {}
 DEVICE void wgmma_commit() {}
 template <int PENDING = 0>
