@@ -114,3 +114,11 @@ def test_single_frames_of_layers_with_mixed_types_and_unaligned_parameters(bench
     got = np.concatenate([stream.feed(frame.numpy()) for frame in x[0].split(1)])
     with torch.no_grad():
         assert error(got, module(x.to(bench.torch_device))[0].float()) < 1e-2
+
+
+@pytest.mark.parametrize("own, example", [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
+def test_an_example_of_another_dtype_than_the_weights_is_named_as_the_cause(bench, own, example):  # noqa: F811
+    module = torch.nn.Sequential(torch.nn.Linear(4, 8), zoo.layer()).to(bench.torch_device, own)
+    stream = Runtime.from_module(module, torch.randn(1, 3, 4, dtype=example)).open()
+    with pytest.raises(RuntimeError, match=f"example_inputs has 'input' as {example}, .* weights are {own}"):
+        stream.feed(np.ones((2, 4), np.float32))

@@ -237,7 +237,7 @@ class _ModuleBackend(_LiveBackend):
     ) -> dict[str, Tensor]:
         """The module's outputs. Unless `keep_inputs`, its `forward` may write to the stage's device copy."""
         given = stage.tensors
-        with self._inference(), self._evaluating():
+        with self._inference(), self._evaluating(), self._naming_dtypes():
             flat = self._scan_parameters() if gather_early else {}
             advance = partial(advance_in_pool, self.pool, given["slots"], flattened=flat)
             with carrying_state(self._module, self._uses, given["lengths"], stage.size.time, advance):
@@ -276,6 +276,21 @@ class _ModuleBackend(_LiveBackend):
             pieces = [x if x.dtype == torch.float32 else next(widened) for x in pieces]
         flat = gpu.concatenate(pieces).split(list(sizes.values())) if pieces else ()
         return dict(zip(sizes, flat, strict=True))
+
+    @contextmanager
+    def _naming_dtypes(self) -> Iterator[None]:
+        """The checks ran on a float32 copy, so they passed an input whose dtype does not suit the weights."""
+        try:
+            yield
+        except RuntimeError as error:
+            own = {x.dtype for x in self._module.parameters()}
+            for name, dtype in self._signature.dtypes.items():
+                if dtype.is_floating_point and dtype not in own and "type" in str(error):
+                    raise RuntimeError(
+                        f"{error}. example_inputs has {name!r} as {dtype}, and the module's weights "
+                        f"are {' and '.join(sorted(map(str, own)))}: give the example their dtype"
+                    ) from error
+            raise
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
