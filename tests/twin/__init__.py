@@ -1,5 +1,6 @@
 """The kernels' host twin: a `Device` that builds the real source with g++ and runs it on host memory."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -73,6 +74,9 @@ class Twin:
         self.identity = f"host twin of sm_{arch}"
         self.loaded = {}
         self._blocks = {}
+
+    def entered(self):
+        return contextlib.nullcontext()
 
     def load(self, *kernels):
         self.loaded |= dict.fromkeys(kernels)  # built when first launched, since many never are

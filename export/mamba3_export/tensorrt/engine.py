@@ -15,7 +15,8 @@ from mamba3_export.tensorrt.limits import fault_at_limits
 from mamba3_export.tensorrt.plan import BuildError, Profile, Progress, make_plan
 from mamba3_files.atomic import atomic_file, recover, scratch_folder
 from mamba3_plugins.cuda import cache, driver
-from mamba3_plugins.cuda.queues import Queue, entered
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.tensorrt import library, plugin
 from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime
 from mamba3_runtime.backends.trt import TrtBackend

@@ -15,8 +15,9 @@ import numpy as np
 
 from mamba3_plugins.cuda import queues
 from mamba3_plugins.cuda.compiler import INSTALL
+from mamba3_plugins.cuda.driver import entered
 from mamba3_plugins.cuda.launch import aligned
-from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, Resource, entered
+from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, Resource
 from mamba3_plugins.tensors import TENSOR_DTYPES
 
 _CUDA, _CUDA_MANAGED = 2, 13  # DLPack's device types

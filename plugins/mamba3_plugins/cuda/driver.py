@@ -1,11 +1,13 @@
-"""A GPU, through the CUDA driver. Everything here acts on the calling thread's current context."""
+"""A GPU, through the CUDA driver. All but loading acts on the calling thread's current context."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from mamba3_plugins.cuda import compiler
@@ -39,6 +41,23 @@ def call(function: str, *args: Any) -> Any:
     return results[0] if results else None
 
 
+def is_current(context: int) -> bool:
+    return int(call("cuCtxGetCurrent")) == context
+
+
+@contextmanager
+def entered(context: int) -> Iterator[None]:
+    """Make `context` current on this thread, and restore the previous one afterwards."""
+    if is_current(context):
+        yield
+        return
+    call("cuCtxPushCurrent", context)
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent")
+
+
 def current(ordinal: int = 0) -> Gpu:
     """The GPU of the current context. A thread that has none is given the primary one of GPU `ordinal`."""
     context = call("cuCtxGetCurrent")
@@ -48,7 +67,7 @@ def current(ordinal: int = 0) -> Gpu:
     key = int(call("cuCtxGetId", context))  # unlike a handle, never reused
     with _lock:
         if key not in _gpus:
-            _gpus[key] = Gpu(call("cuCtxGetDevice"))
+            _gpus[key] = Gpu(call("cuCtxGetDevice"), int(context))
         return _gpus[key]
 
 
@@ -78,10 +97,14 @@ def _config(blocks: int, threads: int, shared_bytes: int, overlap: bool, stream:
 class Gpu:
     """The `Device` of one context."""
 
-    def __init__(self, device: Any) -> None:
+    def __init__(self, device: Any, context: int) -> None:
+        self._context = context
         self.name, self.target = inspect(device)
         self.identity = f"{self.name}, NVRTC {compiler.version()}"
         self._functions: dict[Kernel, Any] = {}
+
+    def entered(self) -> AbstractContextManager[None]:
+        return entered(self._context)
 
     def load(self, *kernels: Kernel) -> None:
         if not (missing := [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._functions]):
@@ -89,10 +112,11 @@ class Gpu:
         with ThreadPoolExecutor() as pool:  # NVRTC releases the GIL
             codes = list(pool.map(self.machine_code, missing))
         limit = api().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        for kernel, code in zip(missing, codes, strict=True):
-            function = call("cuModuleGetFunction", call("cuModuleLoadData", code), kernel.entry.encode())
-            call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
-            self._functions.setdefault(kernel, function)
+        with self.entered():
+            for kernel, code in zip(missing, codes, strict=True):
+                function = call("cuModuleGetFunction", call("cuModuleLoadData", code), kernel.entry.encode())
+                call("cuFuncSetAttribute", function, limit, kernel.shared_bytes)
+                self._functions.setdefault(kernel, function)
 
     def machine_code(self, kernel: Kernel) -> bytes:
         return compiler.cubin(kernel, self.target.arch)

@@ -8,6 +8,7 @@ import math
 import re
 import struct
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -120,6 +121,9 @@ class Device(Protocol):
 
     target: Target
     identity: str  # the hardware and the compiler: what a verdict on a route holds for
+
+    def entered(self) -> AbstractContextManager[None]:
+        """Make this the calling thread's device, as launches and the calls on memory need it to be."""
 
     def load(self, *kernels: Kernel) -> None:
         """Compile and load, unless done already."""

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.driver import entered, is_current
 
 LEGACY_STREAM, PER_THREAD_STREAM = 1, 2  # CUDA's two default streams; 0 means the first
 
@@ -33,23 +34,6 @@ class Resource:
 def _destroy(context: int, handle: int, destroy: Callable[[int], object]) -> None:
     with suppress(RuntimeError), entered(context):  # a failed or destroyed context has freed it already
         destroy(handle)
-
-
-def is_current(context: int) -> bool:
-    return int(driver.call("cuCtxGetCurrent")) == context
-
-
-@contextmanager
-def entered(context: int) -> Iterator[None]:
-    """Make `context` current on this thread, and restore the previous one afterwards."""
-    if is_current(context):
-        yield
-        return
-    driver.call("cuCtxPushCurrent", context)
-    try:
-        yield
-    finally:
-        driver.call("cuCtxPopCurrent")
 
 
 @functools.cache

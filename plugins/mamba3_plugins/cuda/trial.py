@@ -14,7 +14,7 @@ def run(
     device: Device, plan: Plan, inputs: Mapping[str, bytes], outputs: Iterable[str], **values: float
 ) -> dict[str, bytes]:
     """The bytes of `outputs`, which are among `inputs`, after the launches. It allocates and waits."""
-    with contextlib.ExitStack() as stack:
+    with device.entered(), contextlib.ExitStack() as stack:
 
         def allocate(size: int) -> int:
             stack.callback(device.free, address := device.allocate(size))

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from mamba3_plugins.cuda import driver
+from mamba3_plugins.cuda.driver import entered
 from mamba3_plugins.cuda.launch import aligned, ceil_div
-from mamba3_plugins.cuda.queues import Queue, Resource, entered
+from mamba3_plugins.cuda.queues import Queue, Resource
 from mamba3_plugins.sampling import ENTRY, ROW, adjust
 from mamba3_runtime.text.adjustment import Adjustment
 

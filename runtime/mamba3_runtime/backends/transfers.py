@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from mamba3_plugins.cuda.queues import Queue, entered
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.pools import Pool
 
 PINNED_BYTES = 8 << 20  # for each lane

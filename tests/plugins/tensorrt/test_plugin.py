@@ -15,7 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mamba3_plugins.cuda import driver
-from mamba3_plugins.cuda.queues import Queue, entered
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.scan import forward, routes
 from mamba3_plugins.scan.shape import LayerShape
 from mamba3_plugins.tensorrt import fields, plugin, plugin_errors, register_plugins

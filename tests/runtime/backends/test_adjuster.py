@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from mamba3_model.ops import gpu
-from mamba3_plugins.cuda import queues
+from mamba3_plugins.cuda.driver import entered
 from mamba3_runtime import Sampler, Schema
 from mamba3_runtime.text.tokenizer import ByteTokenizer
 from tests.runtime.targets import PLUGIN_TARGETS, VOCAB, Target, tokens
@@ -81,7 +81,7 @@ def test_tensorrt_launches_one_more_kernel_only_when_asked_and_frees_its_memory(
 def test_the_gpu_path_of_torch_on_the_twin(monkeypatch):
     """The reference model gives the logits, and the sampling kernels wait in the stand-in's stream."""
     driver = standin.install(monkeypatch)
-    with Target("torch", "cpu").load() as runtime, queues.entered(standin.PRIMARY):
+    with Target("torch", "cpu").load() as runtime, entered(standin.PRIMARY):
         backend, run, empty, held = runtime._backend, gpu.run, gpu.empty, []
         stream = SimpleNamespace(cuda_stream=0, synchronize=driver.drain)
         monkeypatch.setattr(backend, "_on_gpu", True)

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 from mamba3_plugins.cuda import arrays, driver
-from mamba3_plugins.cuda.queues import Queue, entered, stream_handle
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue, stream_handle
 from mamba3_runtime import BackendUnavailableError, NonFiniteError, Runtime, generate
 from tests.runtime.targets import (
     ENGINE_TARGETS,

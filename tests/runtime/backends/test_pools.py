@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from mamba3_model.inference.state_pool import StatePool
-from mamba3_plugins.cuda.queues import Queue, entered
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue
 from mamba3_plugins.state import StateSpec
 from mamba3_runtime.backends.ort import StackPool
 from mamba3_runtime.backends.ort_cpu import HostPool

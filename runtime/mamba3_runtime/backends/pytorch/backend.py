@@ -14,7 +14,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 from mamba3_model.inference.state_pool import StatePool
-from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, entered, is_current, primary_context
+from mamba3_plugins.cuda.driver import entered, is_current
+from mamba3_plugins.cuda.queues import LEGACY_STREAM, Queue, primary_context
 from mamba3_runtime.backends.base import Backend
 from mamba3_runtime.backends.buckets import Buckets
 from mamba3_runtime.backends.pytorch.graphs import Recordings

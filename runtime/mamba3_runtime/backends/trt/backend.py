@@ -18,7 +18,8 @@ from typing import Any
 import numpy as np
 
 from mamba3_plugins.cuda import driver
-from mamba3_plugins.cuda.queues import Queue, Resource, entered
+from mamba3_plugins.cuda.driver import entered
+from mamba3_plugins.cuda.queues import Queue, Resource
 from mamba3_plugins.pools import find_non_finite
 from mamba3_plugins.sampling import pick as pick_plan
 from mamba3_plugins.tensorrt.library import RTX
