@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mamba3_model import Mamba3LM
+from mamba3_model import Mamba3, Mamba3LM
 from mamba3_runtime import Runtime, SnapshotError
 from tests.kernels import bench  # noqa: F401
 from tests.modules import zoo
@@ -118,7 +118,8 @@ def test_single_frames_of_layers_with_mixed_types_and_unaligned_parameters(bench
 
 @pytest.mark.parametrize("own, example", [(torch.bfloat16, torch.float32), (torch.float32, torch.float64)])
 def test_an_example_of_another_dtype_than_the_weights_is_named_as_the_cause(bench, own, example):  # noqa: F811
-    module = torch.nn.Sequential(torch.nn.Linear(4, 8), zoo.layer()).to(bench.torch_device, own)
+    layer = Mamba3(8, d_state=8, headdim=8, dtype=own)  # whose scan parameters stay float32
+    module = torch.nn.Sequential(torch.nn.Linear(4, 8, dtype=own), layer).to(bench.torch_device)
     stream = Runtime.from_module(module, torch.randn(1, 3, 4, dtype=example)).open()
     with pytest.raises(RuntimeError, match=f"example_inputs has 'input' as {example}, .* weights are {own}"):
         stream.feed(np.ones((2, 4), np.float32))

@@ -283,12 +283,15 @@ class _ModuleBackend(_LiveBackend):
         try:
             yield
         except RuntimeError as error:
-            own = {x.dtype for x in self._module.parameters()}
+            layers = (part for part in self._module.modules() if isinstance(part, Mamba3))
+            small = {x for layer in layers for x in layer.scan_parameters().values()}  # often float32
+            own = {x.dtype for x in self._module.parameters() if x not in small}
             for name, dtype in self._signature.dtypes.items():
                 if dtype.is_floating_point and dtype not in own and "type" in str(error):
                     raise RuntimeError(
                         f"{error}. example_inputs has {name!r} as {dtype}, and the module's weights "
-                        f"are {' and '.join(sorted(map(str, own)))}: give the example their dtype"
+                        f"are {' and '.join(sorted(map(str, own)))}: unless forward converts it, "
+                        "give the example their dtype"
                     ) from error
             raise
 
