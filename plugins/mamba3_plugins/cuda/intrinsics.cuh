@@ -295,7 +295,7 @@ template <int PENDING = 0>
 DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
-// Makes this thread's stores to shared memory visible to wgmma, once a barrier has followed.
+// Makes stores to shared memory visible to wgmma. It goes before the writers' barrier, or after it.
 DEVICE void wgmma_publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 #endif
 #endif

@@ -61,7 +61,7 @@ def tilings(dtype: str, packing: Packing, arch: int) -> tuple[Tiling, ...]:
 
 
 def choose(dtype: str, packing: Packing, tokens: int, target: Target) -> Layout | None:
-    """The layout that should be fastest. None if there is none, or if dequantising for cuBLAS should be."""
+    """The layout that should be fastest. None unless one should beat dequantising for cuBLAS."""
     if not MIN_TOKENS <= tokens <= MAX_TOKENS:
         return None
     costs = {

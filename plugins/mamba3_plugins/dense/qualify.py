@@ -147,14 +147,14 @@ def matvec_fault(
 
 
 def matmul_fault(device: Device, dtype: str, packing: Packing, arch: int, tiling: matmuls.Tiling) -> str:
-    """What is wrong with these loaded kernels, or "". They take ragged tiles, whole and split by columns."""
+    """What is wrong with these loaded kernels, or "". They take full and ragged bands, whole and split."""
     ragged = 4 if matmuls.is_aligned(packing) else 3
-    tail, tokens = ragged * (packing.tail > 0), tiling.tokens + 3
-    packing = Packing(packing.bits, packing.block, tiling.rows + 2 * ragged + tail, packing.columns, tail)
+    tail, tokens = (tiling.rows + ragged) * (packing.tail > 0), tiling.tokens + 3
+    packing = Packing(packing.bits, packing.block, 2 * (tiling.rows + ragged) + tail, packing.columns, tail)
     weight, inputs = _random_weight(random := np.random.default_rng(0), dtype, packing)
     x = _rounded(random.normal(0.5, size=(tokens, packing.columns)), dtype)
     inputs["input"] = trial.encode(x, dtype)
-    layouts = matmuls.Layout(tiling), matmuls.Layout(tiling, 3, 2 if tail else 1)
+    layouts = matmuls.Layout(tiling), matmuls.Layout(tiling, 3, 4 if tail else 2)
     plans = (matmuls.matmul(dtype, packing, tokens, arch, layout) for layout in layouts)
     faults = (_output_fault(device, plan, inputs, x @ weight.T, dtype, _PRODUCTS) for plan in plans)
     return next(filter(None, faults), "")

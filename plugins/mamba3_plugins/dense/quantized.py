@@ -9,7 +9,7 @@ from mamba3_plugins.cuda.launch import Kernel, Launch, Plan, ceil_div, dtype_con
 from mamba3_plugins.quantized import Packing
 from mamba3_plugins.scan.shape import ITEM_BYTES
 
-# The most tokens of a "linear" product, where matmul.cu can't run. Each 8 move 1 to 1.5 bytes a weight
+# The most tokens of a "linear" product, where matmul.cu is not used. Each 8 move 1 to 1.5 bytes a weight
 # through the cache, and writing the weight out for cuBLAS moves about 5, mostly through the slower memory.
 LINEAR_TOKENS = 48
 _OWN_ROWS = 4  # in which a thread of dequantize.cu takes 8 columns

@@ -38,10 +38,11 @@ def test_loading_and_the_first_use_check_enter_the_devices_context(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_kernels_that_were_loaded_from_another_context_run_in_their_own():
+def test_kernels_that_were_loaded_from_another_context_run_in_their_own(request):
     first = driver.current()
     parameters = [None] if driver.api().CUDA_VERSION >= 13000 else []
     context = int(driver.call("cuCtxCreate", *parameters, 0, driver.call("cuDeviceGet", 0)))
+    request.addfinalizer(lambda: driver.call("cuCtxDestroy", context))
     second = driver.current()
     driver.call("cuCtxPopCurrent")
     assert load_and_try(second) == DATA and driver.current() is first is not second

@@ -55,7 +55,7 @@ def test_each_kind_of_product(bench, kind, dtype, sizes, layer_norm, tokens):
 
 # Dtype, and rows, columns, bits, block and tail. Columns end within a stage or a block, or go round the ring.
 MATMULS = [
-    ("bf16", (20, 328, 4, 64, 4)),
+    ("bf16", (20, 456, 4, 64, 4)),
     ("f16", (21, 72, 8, 32, 0)),
     ("bf16", (20, 2048, 8, 128, 3)),
     ("f16", (20, 1560, 4, 32, 0)),
@@ -77,10 +77,24 @@ def tilings(arch):
 def test_each_tiling_of_many_tokens(bench, dtype, sizes, tiling, arch):
     if bench.device.target.arch < 80 or (arch == 90 and bench.device.target.arch != 90):
         pytest.skip("this GPU lacks the instructions")
-    if bench.torch_device == "cpu" and tiling.rows * tiling.tokens * sizes[1] > 1 << 22:
+    if bench.torch_device == "cpu" and tiling.rows * tiling.tokens * sizes[1] > 1 << 24:
         pytest.skip("too slow on the twin")
     bench.device.load(*matmul.matmul(dtype, packing(*sizes), 1, arch, matmul.Layout(tiling, 2, 1)).kernels)
     assert qualify.matmul_fault(bench.device, dtype, packing(*sizes), arch, tiling) == ""
+
+
+@pytest.mark.parametrize("tail", [0, 3, 4])
+@pytest.mark.parametrize("tiling", tilings(90)[2:4])
+def test_the_check_fills_a_band_of_each_kind_whole_and_split(monkeypatch, tiling, tail):
+    """Or a fault in any warp but the first would pass it."""
+    calls = []
+    monkeypatch.setattr(
+        qualify, "_output_fault", lambda _, plan, *rest: calls.append(plan.launches[0].values)
+    )
+    qualify.matmul_fault(Twin(), "bf16", packing(20, 64, 4, 64, tail), 90, tiling)
+    whole, split = calls
+    assert whole["whole_rows"] == whole["rows"] and (whole["tail_rows"] > tiling.rows or not tail)
+    assert tiling.rows <= split["whole_rows"] < split["rows"] - split["tail_rows"] - tiling.rows
 
 
 @pytest.mark.parametrize("rows, tail", [(202, 0), (128, 0), (203, 75), (264, 136), (256, 128)])
