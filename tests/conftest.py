@@ -1,6 +1,8 @@
+import contextlib
 import os
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -23,6 +25,18 @@ def mamba3(capsys):
         return caught.value.code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(autouse=True)
+def sharing_the_gpu(request, tmp_path_factory):
+    """Parallel workers give back what torch has cached, and take turns at the tests that need tens of GiB."""
+    lock = FileLock(tmp_path_factory.getbasetemp().parent / "gpu.lock")
+    with lock if request.node.get_closest_marker("huge") else contextlib.nullcontext():
+        yield
+        if request.node.get_closest_marker("gpu"):
+            import torch
+
+            torch.cuda.empty_cache()
 
 
 def pytest_collection_modifyitems(config, items):

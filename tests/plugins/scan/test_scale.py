@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 WIDE = LayerShape(64, 64, 128, 32)
 
 
+@pytest.mark.huge
 @cases(*(("wide", route, WIDE, "bf16") for route in ("general", "wgmma")))
 def test_tensors_past_two_to_the_31_elements(gpu_bench, route, shape, dtype):
     gpu_bench.use(route, shape, dtype)
@@ -32,6 +33,7 @@ def test_tensors_past_two_to_the_31_elements(gpu_bench, route, shape, dtype):
     assert torch.equal(out[0], out[-1])
 
 
+@pytest.mark.huge
 @each_route
 @pytest.mark.parametrize("time", [1, 3])
 def test_a_batch_of_65537(gpu_bench, route, shape, dtype, time):
@@ -95,6 +97,7 @@ def test_a_full_device_gives_the_same_bits_every_time(gpu_bench, route, shape, d
         assert torch.equal(out, again) and all(map(torch.equal, end, end_again))
 
 
+@pytest.mark.huge
 @cases(("wide", "wgmma", WIDE, "bf16"))
 def test_gradients_past_two_to_the_31_elements(gpu_bench, route, shape, dtype):
     gpu_bench.use(route, shape, dtype)
